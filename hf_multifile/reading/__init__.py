@@ -1,0 +1,1 @@
+"""From globs to records. Nothing here knows a tokenizer."""

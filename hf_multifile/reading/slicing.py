@@ -1,0 +1,169 @@
+"""Slicing a stream of text at boundaries that readers agree on without talking to each other.
+
+Slice k runs from the first boundary at or after byte k * PART_BYTES to the first at or after (k + 1) * PART_BYTES.
+A reader that seeks straight to slice k thus gets the same bytes as one that reads the whole stream.
+"""
+
+import codecs
+import itertools
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hf_multifile.errors import BadRecordError
+
+PART_BYTES = 8 << 20
+MAX_RECORD_BYTES = 64 << 20
+MAX_STRETCH = 2 << 20  # of a document with no safe cut; a tokenizer needs about 150 times that in memory
+LOOK_BACK = 512
+ENCODING_REMEDY = 'If the file has another encoding, pass encoding=, such as "cp1252" or "utf-16".'
+NO_CUT = f"the text runs on for over {MAX_STRETCH >> 20} MiB with no place where it can be cut safely"
+NO_CUT_REMEDY = 'Such a stretch is seldom language. Remove it, or break it into records (sample_by="line").'
+TOO_LONG = f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MiB"
+TOO_LONG_REMEDY = 'Break it up, or read plain text with sample_by="document", which has no limit.'
+_BLANK_LINE = re.compile(rb"\n(?=([ \t\r]{0,64}\n))")
+
+# Undecodable input becomes the byte 0xFF, so that the UTF-8 stage reports it with its line.
+codecs.register_error("hf_multifile", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+
+
+class Boundary(NamedTuple):
+    find: Callable[[bytes, int], int | None]  # the first boundary at or after an offset
+    limit: int = MAX_RECORD_BYTES
+    cause: str = TOO_LONG
+    remedy: str = TOO_LONG_REMEDY
+
+
+class Slice(NamedTuple):
+    data: bytes
+    before: bytes  # the last bytes before the slice; empty at the start of the stream
+    more: bool  # whether it ends at a boundary, not at the end of the stream
+    line: int  # line ends read before it
+    lines: int  # line ends in it
+
+
+LINE = Boundary(lambda data, at: data.find(b"\n", at - 1) + 1 or None)
+PARAGRAPH = Boundary(lambda data, at: next((m.end(1) for m in _BLANK_LINE.finditer(data) if m.end(1) >= at), None))
+
+
+def safe_cuts(find_cut: Callable[[str, int], int | None]) -> Boundary:
+    """A boundary inside a document, from a function that finds one in text."""
+
+    def find(data: bytes, at: int) -> int | None:
+        while at < len(data) and data[at] & 0xC0 == 0x80:  # inside a character
+            at += 1
+        left, right = data[:at].decode(errors="surrogateescape"), data[at:].decode(errors="surrogateescape")
+        cut = find_cut(left + right, len(left))
+        return None if cut is None else at + len(right[: cut - len(left)].encode(errors="surrogateescape"))
+
+    return Boundary(find, MAX_STRETCH, NO_CUT, NO_CUT_REMEDY)
+
+
+class _Transcoded:
+    def __init__(self, stream: Any, encoding: str) -> None:
+        self.stream, self.pending = stream, bytearray()
+        self.decoder = codecs.getincrementaldecoder(encoding)("hf_multifile")
+
+    def read(self, size: int) -> bytes:
+        while len(self.pending) < size:
+            data = self.stream.read(1 << 20)
+            self.pending += self.decoder.decode(data, not data).encode(errors="surrogateescape")
+            if not data:
+                break
+        result = bytes(self.pending[:size])
+        del self.pending[:size]
+        return result
+
+
+def as_utf8(stream: Any, encoding: str) -> Any:
+    return stream if encoding == "utf-8" else _Transcoded(stream, encoding)
+
+
+def decode(data: bytes) -> str:
+    """Text with LF line ends. Undecodable bytes become lone surrogates, which no record may hold."""
+    return (data.replace(b"\r\n", b"\n") if b"\r" in data else data).decode(errors="surrogateescape")
+
+
+def check_head(head: bytes, name: str, by_line: bool) -> None:
+    """Refuse a file whose first bytes show that it is not text as we read it."""
+    if (at := head.find(b"\0", 0, 8192)) >= 0:
+        cause = "the file holds NUL bytes, so it is binary or UTF-16"
+        remedy = f"Leave it out of the pattern. {ENCODING_REMEDY}"
+        raise BadRecordError(name, head.count(b"\n", 0, at) + 1, cause, remedy)
+    if by_line and b"\n" not in head.rstrip() and b"\r" in head.rstrip():
+        raise BadRecordError(name, 1, "its lines end in CR alone", "Convert the line ends to LF or CRLF.")
+
+
+class _Window:
+    """The bytes of a forward-only stream from offset `origin` on."""
+
+    def __init__(self, stream: Any, origin: int) -> None:
+        self.stream, self.origin, self.data, self.ended = stream, origin, bytearray(), False
+
+    def get(self, start: int, stop: int) -> bytes:
+        missing = stop - self.origin - len(self.data)
+        if missing > 0 and not self.ended:
+            more = self.stream.read(missing)
+            self.ended = len(more) < missing
+            self.data += more
+        with memoryview(self.data) as view:
+            return bytes(view[max(start - self.origin, 0) : stop - self.origin])
+
+    def forget(self, stop: int) -> None:
+        if stop > self.origin:
+            del self.data[: stop - self.origin]
+            self.origin = stop
+
+    def search(self, offset: int, boundary: Boundary, limit: int) -> tuple[int, bool] | None:
+        """(the first boundary from `offset`, True), (the stream's end, False), or None if `limit` holds neither."""
+        back, reach = min(LOOK_BACK, offset), 4096
+        while True:
+            data = self.get(offset - back, offset + reach)
+            if len(data) > back and (found := boundary.find(data, back)) is not None:
+                return offset - back + found, True
+            if len(data) < back + reach:
+                return self.origin + len(self.data), False
+            if reach >= limit:
+                return None
+            reach = min(reach * 4, limit)
+
+
+def slices(stream: Any, name: str, boundary: Boundary, *, by_line: bool, only: int | None = None) -> Iterator[Slice]:
+    """Every slice of a UTF-8 stream, less its BOM; or slice `only` of a seekable one. There is at least one."""
+    start, line = (only or 0) * PART_BYTES, 0
+    window = _Window(stream, max(start - LOOK_BACK, 0))
+    if start:
+        stream.seek(window.origin)
+        found = window.search(start, boundary, PART_BYTES + LOOK_BACK)
+        if found is None or not found[1] or found[0] >= start + PART_BYTES:  # an earlier slice runs through this one
+            yield Slice(b"", b"", False, 0, 0)
+            return
+        start = found[0]
+    else:
+        check_head(window.get(0, 1 << 20), name, by_line)
+    while True:
+        goal = (start // PART_BYTES + 1) * PART_BYTES
+        found = window.search(goal, boundary, boundary.limit)
+        data = window.get(start, found[0] if found else goal)
+        lines = count_lines(data)
+        if found is None:
+            check_head(data[:8192], name, False)
+            raise BadRecordError(name, line + lines + 1, boundary.cause, boundary.remedy)
+        before, (stop, more) = window.get(start - LOOK_BACK, start), found
+        window.forget(stop - LOOK_BACK)
+        yield Slice(data if start else data.removeprefix(codecs.BOM_UTF8), before, more, line, lines)
+        if not more or only is not None:
+            return
+        start, line = stop, line + lines
+
+
+def count_lines(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))  # five times as fast as bytes.count
+
+
+def lines_of(stream: Any, name: str) -> Iterator[str]:
+    """The lines of a UTF-8 stream, without their ends."""
+    texts = (decode(part.data) for part in slices(stream, name, LINE, by_line=True) if part.data)
+    return itertools.chain.from_iterable(text.removesuffix("\n").split("\n") for text in texts)
