@@ -1,0 +1,175 @@
+"""A corpus: files and a tokenizer, and the following of their memos, in order, into a store."""
+
+import collections
+import copy
+import logging
+import os
+import time
+from concurrent.futures import Executor
+from typing import Any
+
+from transformers.utils import logging as transformers_logging
+
+from hf_multifile.errors import BadRecordError
+from hf_multifile.reading.files import Patterns, find_files
+from hf_multifile.reading.parts import PartReader, digest
+from hf_multifile.tokens import definition
+from hf_multifile.tokens.build import Build
+from hf_multifile.tokens.cache import Cache, Memo, cache_root
+from hf_multifile.tokens.store import Store
+from hf_multifile.tokens.tasks import Task, plan
+from hf_multifile.tokens.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+
+class Corpus:
+    """Lists its files when it is made, and reads nothing until `advance` or `finish`.
+
+    `tokenizers` is one tokenizer, or for pairs the source's and the target's.
+    """
+
+    store: Store
+    specials: list[definition.Specials]
+    tokenizer_key: str
+
+    def __init__(
+        self,
+        data_files: Patterns,
+        tokenizers: list[Any],
+        reader: PartReader,
+        target_files: Patterns | None = None,
+        prefix: str = "",
+    ) -> None:
+        options = reader.options
+        self.files, self.left_out = find_files(data_files, options.storage_options, options.any_extension)
+        self.targets = None
+        if target_files is not None:
+            self.targets, left_out = find_files(target_files, options.storage_options, options.any_extension)
+            self.left_out += left_out
+            if len(self.targets) != len(self.files):
+                raise ValueError(
+                    f"{data_files!r} matches {len(self.files)} file(s) but {target_files!r} matches "
+                    f"{len(self.targets)}. Each source file needs one target file, in the same order."
+                )
+        self.tokenizers, self.reader, self.prefix = tokenizers, reader, prefix
+        self.root = cache_root(options.token_cache_dir)
+        self.complete = False
+        self.tokenized: set[int] = set()
+        self.engines: set[str] = set()
+        self.skipped: collections.Counter[str] = collections.Counter()
+        self._tasks: list[Task] = []
+        self._task = self._number = self._lines = 0  # the next memo, and the lines of its file before it
+        self._warned: set[str] = set()
+        self._build: Build | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = self.__dict__ | {"_build": None}
+        if self.complete:  # rows need neither, and a tokenizer takes megabytes
+            state |= {"tokenizers": [], "reader": None, "_tasks": []}
+        return state
+
+    def open(self) -> None:
+        """Settle the tokenizer and the files' stamps."""
+        if self._tasks or self.complete:
+            return
+        self.specials = [definition.Specials.of(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
+        keys = [definition.fingerprint(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
+        self.tokenizer_key = digest(keys)
+        cache = Cache(self.root / digest(keys, self.prefix), time.time() if self.reader.options.overwrite_cache else 0)
+        self.store = Store(cache, [file.name for file in self.files])
+        self._tasks = list(plan(self.files, self.targets, self.reader))
+
+    def advance(self, wait: bool = False) -> None:
+        """Take what is tokenized by now, have the rest done in the background, and raise the first error in it."""
+        try:
+            if not self._follow():
+                # The copy keeps the user's own calls to the tokenizer from colliding with ours.
+                build = self._running() or self._start(copy.deepcopy(self.tokenizers), None)
+                if wait:
+                    build.news.wait(0.05)
+        except BaseException:
+            self.stop()
+            raise
+
+    def finish(self, executor: Executor | None = None) -> None:
+        """Tokenize all that is left."""
+        try:
+            if self._follow():
+                return
+            build = self._running() or self._start(self.tokenizers, executor)
+            sizes, shown = [task.size for task in self._tasks], 0
+            style = {"unit": "B", "unit_scale": True, "disable": int(os.environ.get("LOCAL_RANK", 0)) > 0}
+            with transformers_logging.tqdm(total=sum(sizes), desc="Tokenizing", **style) as bar:
+                while not self.complete:
+                    build.news.wait(0.05)
+                    self._follow()
+                    ahead = (size for index, size in build.progress.copy().items() if index >= self._task)
+                    done = sum(sizes[: self._task]) + sum(ahead)
+                    bar.update(done - shown)
+                    shown = done
+        except BaseException:
+            self.stop()
+            if not self.complete:  # so that another try sees the files as they are by then
+                self._forget()
+            raise
+
+    def stop(self) -> None:
+        if build := self._running():
+            build.close()
+            self.tokenized |= build.tokenized
+        self._build = None
+
+    def _forget(self) -> None:
+        self._tasks, self._task, self._number, self._lines = [], 0, 0, 0
+        self.skipped.clear()
+
+    def _running(self) -> Build | None:
+        return self._build if self._build and self._build.pid == os.getpid() else None  # a fork has no threads
+
+    def _start(self, tokenizers: list[Any], executor: Executor | None) -> Build:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        worker = Worker(self.store.cache, self.reader, tokenizers, self.prefix, self.reader.options.num_proc or cores)
+        self._build = Build(worker, self._tasks, self._task, executor)
+        return self._build
+
+    def _follow(self) -> bool:
+        self.open()
+        while not self.complete:
+            task, build = self._tasks[self._task], self._running()
+            if build:
+                build.news.clear()
+            # Asked before the memo is looked for: whatever came before a failure, or the end, is there by then.
+            idle, failure = (build.idle, build.failures.get(self._task)) if build else (False, None)
+            memo = self.store.cache.read_memo(task.key, self._number)
+            memo = (build.memos.pop((self._task, self._number), None) if build else None) or memo
+            if memo is None:
+                if failure:
+                    raise failure.moved(self._lines) if isinstance(failure, BadRecordError) else failure
+                if idle:
+                    raise OSError(f"The token cache at {self.root} lost pieces while it was built. Run again.")
+                return False
+            self._take(task, memo)
+        return True
+
+    def _take(self, task: Task, memo: Memo) -> None:
+        for at, count, line, cause, remedy in memo["bad"]:
+            file, member, base, _ = memo["parts"][at]
+            error = BadRecordError(self.store.name(task.first + file, member), self._lines + base + line, cause, remedy)
+            if self.reader.options.on_bad_record == "error":
+                raise error
+            self.skipped["bad records"] += count
+            if error.file not in self._warned:
+                self._warned.add(error.file)
+                logger.warning(f"Skipping the bad records of {error.file}. The first is at line {error.line}: {cause}.")
+        self.store.append(memo["runs"], task.first, self._lines, memo["parts"])
+        self.skipped["pairs with a blank side"] += memo["blank"]
+        self.engines.update(memo["engines"])
+        self.left_out += [self.store.name(task.first, member) for member in memo["left_out"]]
+        self._task, self._number = (self._task + 1, 0) if memo["last"] else (self._task, self._number + 1)
+        self.complete = self._task == len(self._tasks)
+        self._lines = self._lines + memo["lines"] if not self.complete and self._tasks[self._task].only else 0
+        if self.complete:
+            self.stop()
+            if self.left_out:
+                logger.warning(f"Left out {len(self.left_out)} file(s) or folder(s), such as {self.left_out[:3]}.")

@@ -1,0 +1,109 @@
+"""What makes a tokenizer this tokenizer: the fingerprint that keys its tokens, and what it puts around a text."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from hf_multifile.reading.parts import digest
+
+# Text on which tokenizers, and engines that imitate them, are known to differ.
+AWKWARD = (
+    "Hello, World! It's 3.14159 o'clock; they'll say \"NO\" (twice) 1234567890.",
+    " leading  and   trailing ",
+    "\t'll 'S\n\n\nlines\r\nand\rreturns \n \n\tx\ty",
+    "café cafe\u0301 \u0301x ÅÄÖ İstanbul straße ΟΔΟΣ ﬁ ＡＢ ① ²",
+    "中文，没有空格。日本語のテキスト 한국어 Привет, мир! مرحبا ไทย हिन्दी",
+    "👩‍👩‍👧 🙂\u200b\u00a0\u2028\u0085\u3000\ufeff\ufffd\U000e0001\u0378",
+    "a\x00b\x7fc\x0bd\x0ce\x1ff",
+    "def f(x):\n    return x**2  # snake_case http://a.b/c?d=e",
+    "a" * 150 + " " * 40 + "=" * 70,
+)
+# State that comes and goes with use, or says where the tokenizer was loaded from.
+_INCIDENTAL = re.compile(r"cache|file|path|pad|truncat|warn|init_|trie|in_target|max_length|special_tokens_map|verbose")
+
+
+def load(tokenizer: Any) -> Any:
+    if not isinstance(tokenizer, str | os.PathLike):
+        if not hasattr(tokenizer, "get_added_vocab"):
+            raise TypeError(
+                f"tokenizer must be a transformers tokenizer, a name or a folder, but is {tokenizer!r:.80}."
+            )
+        return tokenizer
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(tokenizer)
+
+
+def call(tokenizer: Any, texts: list[str], target: bool, special: bool = False) -> list[list[int]]:
+    """The ids that every engine must match."""
+    quiet = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+    return tokenizer(**{"text_target" if target else "text": texts}, add_special_tokens=special, **quiet)["input_ids"]
+
+
+def backend_json(tokenizer: Any) -> tuple[dict[str, Any], str]:
+    """A fast tokenizer's steps up to its model, and its model as JSON text, which is too large to parse idly."""
+    head, _, model = tokenizer.backend_tokenizer.to_str().partition(',"model":')
+    unused = dict.fromkeys(("truncation", "padding", "post_processor", "decoder"))
+    return json.loads(head + "}") | unused, model.removesuffix("}")
+
+
+def fingerprint(tokenizer: Any, target: bool) -> str:
+    """Equal for tokenizers that give equal ids, whatever their path or padding and truncation state."""
+    probe = call(tokenizer, list(AWKWARD), target)
+    is_fast = hasattr(tokenizer, "backend_tokenizer")
+    dropout = is_fast and getattr(tokenizer.backend_tokenizer.model, "dropout", None)
+    if dropout or probe != call(tokenizer, list(AWKWARD), target):
+        raise ValueError(
+            "The tokenizer is random (BPE dropout or sampling), so its ids cannot be cached. Turn that off."
+        )
+    if is_fast:
+        steps, model = backend_json(tokenizer)
+    else:
+        steps, model = {}, repr(_state([tokenizer.get_vocab(), tokenizer.added_tokens_decoder, tokenizer]))
+    languages = [str(getattr(tokenizer, name, None)) for name in ("src_lang", "tgt_lang")]
+    settings = (type(tokenizer).__name__, tokenizer.split_special_tokens, tokenizer.eos_token_id, target, languages)
+    return digest(settings, probe, steps, data=model.encode())
+
+
+def _state(value: Any, depth: int = 3) -> Any:
+    """A pure-Python tokenizer has no standard serialization, so its attributes stand for one."""
+    if isinstance(value, str | bytes | int | float | None):
+        return value
+    if isinstance(value, dict):
+        return sorted(repr((key, _state(item, depth))) for key, item in value.items())
+    if isinstance(value, set | frozenset):
+        return sorted(map(repr, value))
+    if isinstance(value, list | tuple):
+        return [_state(item, depth) for item in value]
+    if hasattr(value, "serialized_model_proto"):  # SentencePiece
+        return digest(data=value.serialized_model_proto())
+    if hasattr(value, "pattern") or type(value).__name__ == "AddedToken":
+        return getattr(value, "pattern", repr(value))
+    attributes = getattr(value, "__dict__", {}) if depth else {}
+    return _state({key: item for key, item in attributes.items() if not _INCIDENTAL.search(key)}, depth - 1)
+
+
+@dataclass(frozen=True)
+class Specials:
+    """All that rows and collators need of a tokenizer, so that a dataset pickles without it."""
+
+    prefix: tuple[int, ...]
+    suffix: tuple[int, ...]
+    eos: int | None
+    sep: int | None
+    mask: int | None
+    pad: int  # any valid id will do: padding is masked by position
+    vocabulary: int
+
+    @classmethod
+    def of(cls, tokenizer: Any, target: bool = False) -> "Specials":
+        (bare,), (wrapped,) = (call(tokenizer, ["a b c"], target, special) for special in (False, True))
+        starts = [at for at in range(len(wrapped) + 1) if wrapped[at : at + len(bare)] == bare]
+        if not starts:
+            raise ValueError(f"The tokenizer's special tokens must go around a text, but turn {bare} into {wrapped}.")
+        eos, pad = tokenizer.eos_token_id, tokenizer.pad_token_id
+        prefix, suffix = tuple(wrapped[: starts[0]]), tuple(wrapped[starts[0] + len(bare) :])
+        pad = (eos or 0) if pad is None else pad
+        return cls(prefix, suffix, eos, tokenizer.sep_token_id, tokenizer.mask_token_id, pad, len(tokenizer))

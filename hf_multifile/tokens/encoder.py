@@ -1,0 +1,142 @@
+"""Exact ids in bounded memory: the choice of engine, and the cutting of long documents.
+
+Tokenizing a text whole takes about 150 times its size in memory, and cutting it at line ends changes the ids. So a cut
+falls after a letter or digit and before whitespace or CJK punctuation. With L and R the 64 characters on each side,
+it is accepted only if enc(L + R) extends enc(L). What follows is encoded behind L, whose ids are then dropped.
+"""
+
+import contextlib
+import itertools
+import logging
+import re
+import threading
+from concurrent.futures import CancelledError
+from typing import Any
+
+import numpy as np
+
+from hf_multifile.reading.slicing import MAX_STRETCH
+from hf_multifile.tokens import definition
+from hf_multifile.tokens.engines import Engine, Fastokens, Ragged, Reference, equal, join
+from hf_multifile.tokens.words import Words
+
+logger = logging.getLogger(__name__)
+CHUNK_CHARS = 32 << 10
+CONTEXT = 64
+_TRIES = 64
+_CANDIDATE = re.compile(r"(?<=[^\W_])(?:[ \t\n，。、；：！？]|\r\n)")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class NoSafeCut(Exception):
+    """Its arguments are the text's index and the offset in it from which there is no safe cut."""
+
+
+def _clean(text: str) -> str:
+    return _SURROGATE.sub("\ufffd", text).replace("\r\n", "\n")
+
+
+def context_of(before: str) -> str:
+    """L, for a part of a file, whose text has its CRLFs yet."""
+    return _clean(before[-CONTEXT:])
+
+
+class Encoder:
+    """Thread-safe. Uses the fastest engine that agrees with the tokenizer, and keeps checking that it does."""
+
+    def __init__(self, tokenizer: Any, target: bool, workers: int, lock: threading.Lock, stop: threading.Event) -> None:
+        self.reference, self.stop = Reference(tokenizer, target, workers, lock), stop
+        self.engine: Engine = self.reference
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            return
+        with lock:
+            steps, model = definition.backend_json(tokenizer)
+        added = [token["content"] for token in steps["added_tokens"]]
+        awkward = [*definition.AWKWARD, *(f"{token}a {token} b{token}\n{token.upper()}  {token}" for token in added)]
+        expected = self.reference.encode(awkward)
+        for make in (
+            lambda: Words(steps, self.reference),
+            lambda: Fastokens(steps, model, tokenizer.split_special_tokens),
+        ):
+            with contextlib.suppress(ValueError):  # the engine does not take this tokenizer
+                if equal((engine := make()).encode(awkward), expected):
+                    self.engine = engine
+                    return
+
+    def encode(self, texts: list[str], contexts: dict[int, str]) -> Ragged:
+        """`contexts` has L for each text that continues a document."""
+        lengths = np.fromiter(map(len, texts), np.int64, len(texts))
+        cut = sorted({*np.flatnonzero(lengths > CHUNK_CHARS).tolist(), *contexts})
+        if not cut:
+            return self._batched(texts, lengths)
+        chunks: list[str] = []
+        lefts: dict[int, str] = {}
+        spread, done = np.ones(len(texts), np.int64), 0
+        for index in cut:
+            chunks += texts[done:index]
+            text, done = texts[index], index + 1
+            bounds = [0, *self._cuts(text), len(text)]
+            for start, stop in itertools.pairwise(bounds):
+                if stop - start > MAX_STRETCH + 2 * CHUNK_CHARS:
+                    raise NoSafeCut(index, start)
+                left = text[max(start - CONTEXT, 0) : start] if start else contexts.get(index, "")
+                if left:
+                    lefts[len(chunks)] = left
+                chunks.append(left + text[start:stop])
+            spread[index] = len(bounds) - 1
+        chunks += texts[done:]
+        ids, counts = self._batched(chunks, np.fromiter(map(len, chunks), np.int64, len(chunks)))
+        if lefts:
+            dropped = self._encode(list(lefts.values()))[1]
+            starts = (np.cumsum(counts) - counts)[list(lefts)]
+            kept = zip([0, *(starts + dropped).tolist()], [*starts.tolist(), len(ids)], strict=True)
+            ids = np.concatenate([ids[start:stop] for start, stop in kept])
+            counts[list(lefts)] -= dropped
+        return ids, np.add.reduceat(counts, np.cumsum(spread) - spread)
+
+    def find_cut(self, text: str, start: int) -> int | None:
+        """The first safe cut at or after `start` in a file's text. It depends on L and R alone."""
+        candidates = (match.start() for match in _CANDIDATE.finditer(text, start, len(text) - CONTEXT - 4))
+        size = 1
+        while cuts := list(itertools.islice(candidates, size)):
+            sides = [(context_of(text[max(at - CONTEXT, 0) : at]), _clean(text[at : at + CONTEXT])) for at in cuts]
+            if safe := list(itertools.compress(cuts, self._are_safe(sides))):
+                return safe[0]
+            size = min(size * 8, 4096)
+        return None
+
+    def _cuts(self, text: str) -> list[int]:
+        """A safe cut in about every CHUNK_CHARS that has one. All of them are checked in one call."""
+        cuts: list[int] = []
+        pending = [(start, start + CHUNK_CHARS) for start in range(CHUNK_CHARS, len(text), CHUNK_CHARS)]
+        for _ in range(_TRIES):
+            found = [(match.start(), stop) for at, stop in pending if (match := _CANDIDATE.search(text, at, stop))]
+            if not found:
+                break
+            safe = self._are_safe([(text[max(at - CONTEXT, 0) : at], text[at : at + CONTEXT]) for at, _ in found])
+            cuts += [at for (at, _), good in zip(found, safe, strict=True) if good]
+            pending = [(at + 1, stop) for (at, stop), good in zip(found, safe, strict=True) if not good]
+        return sorted(cuts)
+
+    def _are_safe(self, sides: list[tuple[str, str]]) -> list[bool]:
+        ids, counts = self._encode([text for left, right in sides for text in (left, left + right)])
+        data, ends = ids.tobytes(), (4 * np.cumsum(counts)).tolist()
+        spans = zip([0, *ends[1:-1:2]], ends[::2], ends[1::2], strict=True)
+        return [0 < mid - start < stop - mid and data.startswith(data[start:mid], mid) for start, mid, stop in spans]
+
+    def _batched(self, texts: list[str], lengths: np.ndarray) -> Ragged:
+        sample = [text[:512] for text in texts[:: len(texts) // 4 + 1]]
+        if self.engine is not self.reference and not equal(self._encode(sample), self.reference.encode(sample)):
+            logger.warning(f"The {self.engine.name} engine disagrees with the tokenizer, which takes over.")
+            self.engine = self.reference
+        groups = (np.cumsum(lengths + 16) - lengths) // self.engine.batch_chars
+        bounds = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(texts)]
+        return join([self._encode(texts[start:stop]) for start, stop in itertools.pairwise(bounds)])
+
+    def _encode(self, texts: list[str]) -> Ragged:
+        if self.stop.is_set():
+            raise CancelledError
+        if texts and self.engine is not self.reference:
+            with contextlib.suppress(ValueError):  # fastokens gives up where its regular expressions hit their limits
+                return self.engine.encode(texts)
+        return self.reference.encode(texts)

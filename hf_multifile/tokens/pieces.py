@@ -1,0 +1,54 @@
+"""The piece: one file of the token cache. docs/cache.md gives the format, which is a promise."""
+
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+FORMAT_VERSION = 1
+_MAGIC = b"HFMULTI\0"
+_HEADER = struct.Struct("<8sIIQQQQ")  # magic, version, bytes a token, tokens, entries, EOS entries, bytes of JSON
+
+
+def header(width: int, tokens: int, entries: int, eos_entries: int, meta_bytes: int) -> bytes:
+    return _HEADER.pack(_MAGIC, FORMAT_VERSION, width, tokens, entries, eos_entries, meta_bytes)
+
+
+def serialize(ids: np.ndarray, counts: np.ndarray, lines: np.ndarray, eos: int | None, meta: Any) -> list[Any]:
+    """The buffers of a piece whose entries have `counts` ids each."""
+    tokens = ids.astype("<u2" if ids.max(initial=0) < 1 << 16 else "<u4", copy=False)
+    starts = np.concatenate([[0], np.cumsum(counts)])
+    filled = np.flatnonzero(counts)
+    ending = filled[ids[starts[filled + 1] - 1] == eos] if eos is not None else filled[:0]
+    text = orjson.dumps(meta)
+    index = np.concatenate([starts, lines, ending]).astype("<u4")
+    return [header(tokens.itemsize, len(tokens), len(counts), len(ending), len(text)), index, tokens, text]
+
+
+class Piece:
+    """A memory-mapped piece. It holds no file descriptor. Raises OSError if the file is missing or damaged."""
+
+    def __init__(self, path: Path) -> None:
+        with pa.memory_map(str(path)) as file:
+            buffer = file.read_buffer()
+        fields = _HEADER.unpack_from(buffer) if len(buffer) >= _HEADER.size else (b"", 0, 0, 0, 0, 0, 0)
+        magic, version, width, tokens, entries, ending, meta_bytes = fields
+        index_size = 2 * entries + 1 + ending
+        self.size = _HEADER.size + 4 * index_size + width * tokens + meta_bytes
+        if (magic, version, len(buffer)) != (_MAGIC, FORMAT_VERSION, self.size):
+            raise OSError(f"{path} is damaged")
+        index = np.frombuffer(buffer, "<u4", index_size, _HEADER.size)
+        self.starts = index[: entries + 1]
+        self.lines = index[entries + 1 : 2 * entries + 1]
+        self.eos_entries = index[2 * entries + 1 :]
+        self.tokens = np.frombuffer(buffer, f"<u{width}", tokens, _HEADER.size + 4 * index_size)
+        self._meta = buffer[self.size - meta_bytes :]
+
+    def meta(self) -> dict[str, Any]:
+        try:
+            return orjson.loads(self._meta.to_pybytes())
+        except orjson.JSONDecodeError as error:
+            raise OSError("the piece is damaged") from error
