@@ -1,0 +1,1 @@
+"""From the token cache to rows. Nothing here tokenizes a second time."""

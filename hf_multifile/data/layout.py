@@ -1,0 +1,176 @@
+"""The store seen as one stream in which every document has its special tokens. Nothing is copied until it is read."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hf_multifile.tokens.cache import Run
+from hf_multifile.tokens.store import Store
+
+_MAX_MAPS = 8192  # the kernel allows a process about 65,000
+
+
+class Frame(NamedTuple):
+    """What goes around each document."""
+
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
+    merge_eos: bool = False  # the suffix is EOS, and a document that ends in EOS already goes without
+
+
+class Documents(NamedTuple):
+    """The documents in the stream, one array element each."""
+
+    offsets: np.ndarray  # where each starts, and then where the last one ends
+    sizes: np.ndarray  # its own tokens
+    prefix: int
+
+    def index(self, positions: np.ndarray) -> np.ndarray:
+        return np.minimum(np.searchsorted(self.offsets, positions, "right"), len(self.sizes)) - 1
+
+    def own_tokens(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """How many tokens of each range are no special tokens."""
+        positions = np.stack([starts, stops])
+        index = self.index(positions)
+        inside = np.clip(positions - self.offsets[index] - self.prefix, 0, self.sizes[index])
+        before = (np.cumsum(self.sizes) - self.sizes)[index] + inside
+        return before[1] - before[0]
+
+
+class _Offsets:
+    """Where each entry of a run starts in the stream, computed from the mapped index so that it takes no memory."""
+
+    def __init__(self, starts: Any, eos_entries: Any, first: int, extra: int) -> None:
+        self.starts, self.eos_entries, self.first, self.extra = starts, eos_entries, first, extra
+        self.origin = starts[0] - bisect_left(eos_entries, first)
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, entry: int) -> int:
+        merged = bisect_left(self.eos_entries, self.first + entry)
+        return self.starts[entry] + entry * self.extra - merged - self.origin
+
+
+class _Table(NamedTuple):
+    tokens: np.ndarray
+    starts: Any  # of the entries in `tokens`
+    offsets: Any  # of the entries in the stream, from the run's start
+    prefix: tuple[int, ...]
+
+
+class Layout:
+    """Leaves out documents of fewer than `min_tokens`. `extend` follows a store that is still growing."""
+
+    def __init__(self, store: Store, frame: Frame, min_tokens: int) -> None:
+        self.store, self.frame, self.min_tokens = store, frame, min_tokens
+        self.run_offsets = [0]
+        self.tokens = 0  # the own tokens of the documents in the stream
+        self._short: set[int] = set()  # runs that are fragments of a document that is left out
+        self._tables: dict[int, _Table] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_tables": {}}
+
+    @property
+    def length(self) -> int:
+        return self.run_offsets[-1]
+
+    def extend(self) -> None:
+        runs, frame = self.store.runs, self.frame
+        for index in range(len(self.run_offsets) - 1, len(runs)):
+            run = runs[index]
+            if run.open and not run.continued:
+                stop, tokens = index + 1, run.tokens
+                while tokens < self.min_tokens and runs[stop - 1].open:
+                    if stop == len(runs):
+                        return  # whether the document is long enough is not known yet
+                    stop, tokens = stop + 1, tokens + runs[stop].tokens
+                self._short.update(range(index, stop) if tokens < self.min_tokens else ())
+            if self._is_regular(run):
+                own = run.tokens
+                width = own + run.entries * len(frame.prefix + frame.suffix) - run.eos * frame.merge_eos
+            else:
+                own, width = (int(array.sum()) for array in self._measure(index, self.store.open(run)))
+            self.tokens += own
+            self.run_offsets.append(self.length + width)
+
+    def documents(self) -> Documents:
+        sizes, widths = zip(*(self._measure(i, self.store.open(r)) for i, r in enumerate(self.store.runs)), strict=True)
+        size, width = np.concatenate(sizes), np.concatenate(widths)
+        begins = np.ones(len(size), bool)
+        begins[[at for at, run in zip(self.store.run_starts, self.store.runs, strict=False) if run.continued]] = False
+        if not begins.all():
+            size, width = (np.add.reduceat(array, np.flatnonzero(begins)) for array in (size, width))
+        if self.min_tokens > 1:
+            size, width = size[width > 0], width[width > 0]
+        return Documents(np.concatenate([[0], np.cumsum(width)]), size, len(self.frame.prefix))
+
+    def read(self, start: int, stop: int, added: list[int] | None = None) -> np.ndarray:
+        """Stream positions `start` to `stop` as int64. `added` receives the places of the special tokens."""
+        ids, suffix = np.empty(stop - start, np.int64), self.frame.suffix
+        size = len(ids)
+        for (tokens, starts, _, prefix), _, entry, begin, end in self._entries(start, stop):
+            first = starts[entry]
+            body = begin + len(prefix)
+            tail = body + starts[entry + 1] - first
+            low, high = max(body, 0), min(tail, size)
+            if low < high:
+                ids[low:high] = tokens[first + low - body : first + high - body]
+            if body > 0 or tail < size:
+                for at in (*range(max(begin, 0), min(body, size)), *range(max(tail, 0), min(end, size))):
+                    ids[at] = prefix[at - begin] if at < body else suffix[at - tail]
+                    if added is not None:
+                        added.append(at)
+        return ids
+
+    def entries(self, start: int, stop: int) -> list[int]:
+        """An entry of the store for each document in a range."""
+        found = [(index, entry) for _, index, entry, _, _ in self._entries(start, stop)]
+        runs, starts = self.store.runs, self.store.run_starts
+        return [starts[run] + entry for at, (run, entry) in enumerate(found) if not (at and runs[run].continued)]
+
+    def _entries(self, start: int, stop: int) -> Iterator[tuple[_Table, int, int, int, int]]:
+        """(table, run, entry, begin, end) for each entry in a range, with begin and end counted from `start`."""
+        position = start
+        while position < stop:
+            index = bisect_right(self.run_offsets, position) - 1
+            table = self._tables.get(index) or self._table(index)
+            offsets, shift = table.offsets, self.run_offsets[index] - start
+            entry = bisect_right(offsets, position - start - shift) - 1
+            begin, position = offsets[entry] + shift, min(stop, self.run_offsets[index + 1])
+            while begin < position - start:
+                end = offsets[entry + 1] + shift
+                if end > begin:
+                    yield table, index, entry, begin, end
+                begin, entry = end, entry + 1
+
+    def _is_regular(self, run: Run) -> bool:
+        return self.min_tokens <= 1 and not run.continued and not run.open
+
+    def _measure(self, index: int, piece: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Each entry's own tokens and its width in the stream; both are 0 for one that is left out."""
+        run, frame = self.store.runs[index], self.frame
+        sizes = self.store.sizes(run, piece)
+        widths = sizes + len(frame.prefix) * (not run.continued) + len(frame.suffix) * (not run.open)
+        if frame.merge_eos and run.eos and not run.open:
+            at = np.searchsorted(piece.eos_entries, run.first)
+            widths[piece.eos_entries[at : at + run.eos] - run.first] -= 1
+        kept = index not in self._short if run.continued or run.open else sizes >= self.min_tokens
+        return sizes * kept, widths * kept
+
+    def _table(self, index: int) -> _Table:
+        run, frame = self.store.runs[index], self.frame
+        piece = self.store.open(run)
+        starts = piece.starts[run.first : run.first + run.entries + 1].data
+        if self._is_regular(run) and run.entries > 64:
+            eos_entries = piece.eos_entries.data if frame.merge_eos else ()
+            offsets: Any = _Offsets(starts, eos_entries, run.first, len(frame.prefix + frame.suffix))
+        else:
+            offsets = np.concatenate([[0], np.cumsum(self._measure(index, piece)[1])]).data
+        if len(self._tables) >= _MAX_MAPS:
+            self._tables.pop(next(iter(self._tables)), None)
+        table = self._tables[index] = _Table(piece.tokens, starts, offsets, () if run.continued else frame.prefix)
+        return table

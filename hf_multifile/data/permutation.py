@@ -1,0 +1,21 @@
+"""A shuffle that is computed, not stored: any slice of it costs only that slice, whatever the size of the whole."""
+
+import numpy as np
+import xxhash
+
+
+def permute(positions: np.ndarray, size: int, *seed: object) -> np.ndarray:
+    """What stands at `positions` in a seeded permutation of range(size). It is the same in every release."""
+    half = np.uint64(max((size - 1).bit_length() + 1, 6) // 2)
+    mask = (np.uint64(1) << half) - np.uint64(1)
+    keys = [np.uint64(xxhash.xxh64_intdigest(" ".join(map(str, seed)).encode(), turn)) for turn in range(6)]
+    values, todo = positions.astype(np.uint64), np.arange(len(positions))
+    while len(todo):  # a Feistel network permutes a power of four; what lands outside the range goes round again
+        left, right = values[todo] >> half, values[todo] & mask
+        for key in keys:
+            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
+        values[todo] = (left << half) | right
+        todo = todo[values[todo] >= size]
+    return values.astype(np.int64)

@@ -1,0 +1,56 @@
+"""What became of every token."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class Report:
+    """`tokens == tokens_served + tokens_dropped`, and the rows hold `tokens_served + tokens_added + tokens_repeated`."""
+
+    files: int
+    files_tokenized: int  # by this object: 0 from a warm cache
+    documents: int
+    rows: int
+    tokens_served: int
+    tokens_added: int  # special tokens
+    tokens_repeated: int  # overlap, and a mix's later passes
+    dropped: dict[str, int]  # tokens, by reason
+    skipped: dict[str, int]  # records, by reason
+    engine: str
+    files_left_out: list[str]
+    passes: list[float] = field(default_factory=list)  # over each source of a mix
+    records_skipped: int = field(init=False)
+    tokens_dropped: int = field(init=False)
+    tokens: int = field(init=False)  # the documents' own
+
+    def __post_init__(self) -> None:
+        self.dropped = {reason: int(count) for reason, count in self.dropped.items() if count}
+        self.skipped = {reason: int(count) for reason, count in self.skipped.items() if count}
+        self.records_skipped, self.tokens_dropped = sum(self.skipped.values()), sum(self.dropped.values())
+        self.tokens = self.tokens_served + self.tokens_dropped
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        rows: list[tuple[str, Any]] = [
+            ("files", self.files),
+            ("  tokenized now", self.files_tokenized),
+            *([("  left out", len(self.files_left_out))] if self.files_left_out else []),
+            *((f"    {name!r}", "") for name in self.files_left_out[:5]),
+            ("documents", self.documents),
+            ("records skipped", self.records_skipped),
+            *((f"  {reason}", count) for reason, count in self.skipped.items()),
+            ("rows", self.rows),
+            ("tokens", self.tokens),
+            ("  served", self.tokens_served),
+            ("  dropped", self.tokens_dropped),
+            *((f"    {reason}", count) for reason, count in self.dropped.items()),
+            ("special tokens added", self.tokens_added),
+            ("tokens repeated", self.tokens_repeated),
+            *((f"passes over source {at}", f"{passes:.3g}") for at, passes in enumerate(self.passes)),
+            ("engine", self.engine),
+        ]
+        return "\n".join(f"{a:<32}{b if isinstance(b, str) else f'{b:,}':>16}".rstrip() for a, b in rows)
