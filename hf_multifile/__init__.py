@@ -1,0 +1,48 @@
+"""Train from a folder of files: lazy, exact tokenizing and exact step counts for transformers."""
+
+from typing import TYPE_CHECKING, Any
+
+from hf_multifile import builder as _builder
+from hf_multifile.arguments import DataArguments
+from hf_multifile.builder import MultiFileBuilder, to_hf_dataset
+from hf_multifile.data.dataset import MultiFileDataset
+from hf_multifile.data.mixing import mix
+from hf_multifile.data.pairs import MultiFilePairDataset
+from hf_multifile.errors import BadRecordError
+from hf_multifile.tokens.vocab import tokenizer_from_vocab
+from hf_multifile.training.batching import Batching, TokenBatchSampler
+from hf_multifile.training.callback import ExactStepsCallback
+from hf_multifile.training.steps import UNKNOWN_STEPS, count_training_steps
+
+if TYPE_CHECKING:
+    from hf_multifile.training.trainer import MultiFileSeq2SeqTrainer, MultiFileTrainer, MultiFileTrainerMixin
+
+__all__ = [
+    "UNKNOWN_STEPS",
+    "BadRecordError",
+    "Batching",
+    "DataArguments",
+    "ExactStepsCallback",
+    "MultiFileBuilder",
+    "MultiFileDataset",
+    "MultiFilePairDataset",
+    "MultiFileSeq2SeqTrainer",
+    "MultiFileTrainer",
+    "MultiFileTrainerMixin",
+    "TokenBatchSampler",
+    "count_training_steps",
+    "mix",
+    "to_hf_dataset",
+    "tokenizer_from_vocab",
+]
+
+_builder.register()
+
+
+def __getattr__(name: str) -> Any:
+    """Importing the Trainer takes seconds that workers and the command line need not spend."""
+    if name not in __all__:
+        raise AttributeError(f"module 'hf_multifile' has no attribute {name!r}")
+    from hf_multifile.training import trainer
+
+    return getattr(trainer, name)

@@ -1,0 +1,115 @@
+"""DataArguments: the datasets as flags for `HfArgumentParser`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hf_multifile.data.base import Choice, Rows
+from hf_multifile.data.dataset import MultiFileDataset
+from hf_multifile.data.mixing import mix
+from hf_multifile.data.pairs import MultiFilePairDataset
+from hf_multifile.data.stream import RowStream
+from hf_multifile.options import FileOptions, PairOptions, RowOptions, option, require
+from hf_multifile.tokens import definition
+
+_NO_LIMIT = 10**8  # tokenizers without a maximum say 10**30
+
+
+@dataclass(kw_only=True)
+class DataArguments(FileOptions, PairOptions, RowOptions):
+    """Every dataset option as a flag, and the data flags of the transformers example scripts."""
+
+    train_data_files: list[str] | None = option(
+        None, "Globs, paths, folders or URLs to train on.", "--train_data_file", "--train_file"
+    )
+    eval_data_files: list[str] | None = option(
+        None, "Globs, paths, folders or URLs to evaluate on.", "--eval_data_file", "--validation_file"
+    )
+    block_size: int = option(-1, "The longest row. Default: the model's maximum.", "--max_seq_length", "--max_length")
+    line_by_line: bool = option(False, "A row for each line; short for --chunking truncate.")
+    keep_linebreaks: bool = option(True, "False reads plain text by line, which leaves its line ends out.")
+    train_data_weights: list[float] | None = option(None, "Mix the patterns: each one's share of the tokens.")
+    total_tokens: int | None = option(None, "The size of the mix. Default: the most that repeats nothing.")
+    validation_split_percentage: float | None = option(
+        None, "Without evaluation files, hold out this share of the rows."
+    )
+    max_train_samples: int | None = option(None, "Train on the first rows only.")
+    max_eval_samples: int | None = option(None, "Evaluate on the first rows only.")
+    mlm_probability: float = option(0.15, "The share of tokens to mask.")
+    whole_word_mask: bool = option(False, "Mask all tokens of a word together.")
+    pad_to_max_length: bool = option(False, "Pad every batch to block_size.")
+    streaming: bool = option(False, "Start training before tokenizing ends.")
+    stream_min_pool_size: int = option(10_000, "Rows to tokenize before a stream starts.")
+    stream_pool_size: int = option(100_000, "Rows that a stream's first pass shuffles together.")
+    pairs: bool = option(False, "Read sources and targets. Implied by --columns and by target files.")
+    train_target_files: list[str] | None = option(None, "Targets that are line-aligned with the training files.")
+    eval_target_files: list[str] | None = option(None, "Targets that are line-aligned with the evaluation files.")
+
+    def __post_init__(self) -> None:
+        if self.line_by_line and self.chunking == "concat":
+            self.chunking = "truncate"
+        if self.line_by_line or not self.keep_linebreaks:
+            self.sample_by = self.sample_by or "line"
+        super().__post_init__()
+        self.pairs = bool(self.pairs or self.columns or self.train_target_files or self.eval_target_files)
+        share = self.validation_split_percentage
+        require(share is None or 0 <= share < 100, "validation_split_percentage", "from 0 to below 100", share)
+        require(
+            self.train_data_weights or not self.total_tokens, "total_tokens", "given with weights", self.total_tokens
+        )
+        for name in ("max_train_samples", "max_eval_samples"):
+            require(getattr(self, name) is None or getattr(self, name) >= 1, name, "at least 1", getattr(self, name))
+
+    def build(self, tokenizer: Any, *, config: Any = None, target_tokenizer: Any = None) -> tuple[Any, Any]:
+        """`(train, eval)`; one without files is None. Evaluation drops nothing.
+
+        `config`, the model's, caps the default `block_size`, which is otherwise the tokenizer's maximum.
+        """
+        tokenizer = definition.load(tokenizer)
+        if not self.train_data_files and not self.eval_data_files:
+            raise ValueError('There are no files. Pass --train_data_files, such as --train_data_files "corpus/*.txt".')
+        size = self.block_size
+        if size <= 0:
+            size = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or _NO_LIMIT)
+            require(size < _NO_LIMIT, "--block_size", "given, since the tokenizer states no maximum", self.block_size)
+
+        def dataset(files: Any, targets: Any, **changes: Any) -> Rows:
+            values = vars(self) | changes
+            if self.pairs:
+                options = FileOptions.within(values) | PairOptions.within(values)
+                return MultiFilePairDataset(
+                    files, tokenizer, size, target_files=targets, target_tokenizer=target_tokenizer, **options
+                )
+            return MultiFileDataset(files, tokenizer, size, **FileOptions.within(values), **RowOptions.within(values))
+
+        train: Any = None
+        evaluation: Any = None
+        if self.train_data_files and self.train_data_weights:
+            patterns, weights = self.train_data_files, self.train_data_weights
+            rule = f"one for each of the {len(patterns)} patterns (quote a glob, or the shell expands it)"
+            require(len(weights) == len(patterns), "--train_data_weights", rule, weights)
+            targets: list[Any] = self.train_target_files or [None] * len(patterns)
+            require(len(targets) == len(patterns), "--train_target_files", rule, targets)
+            train = mix(list(map(dataset, patterns, targets)), weights, total_tokens=self.total_tokens)
+        elif self.train_data_files:
+            train = dataset(self.train_data_files, self.train_target_files)
+        if self.eval_data_files:
+            chunking = "split" if self.chunking == "truncate" else self.chunking
+            whole = {"drop_remainder": False, "min_tokens": 1, "too_long": "truncate", "chunking": chunking}
+            evaluation = dataset(self.eval_data_files, self.eval_target_files, **whole)
+        elif self.validation_split_percentage:
+            train, evaluation = train.train_test_split(self.validation_split_percentage / 100).values()
+        train, evaluation = _head(train, self.max_train_samples), _head(evaluation, self.max_eval_samples)
+        if self.streaming and train is not None:
+            require(isinstance(train, MultiFileDataset), "--streaming", "off for pairs and mixes", True)
+            train = train.stream(self.stream_min_pool_size, self.stream_pool_size)
+        return train, evaluation
+
+    def collator(self, dataset: Rows | RowStream, **options: Any) -> Any:
+        """The dataset's collator, with these flags. `options`, such as `model`, go to it as they are."""
+        if self.mlm:
+            options = {"mlm_probability": self.mlm_probability, "whole_word_mask": self.whole_word_mask, **options}
+        return dataset.collator(**({"pad_to_max_length": True} if self.pad_to_max_length else {}) | options)
+
+
+def _head(dataset: Rows | None, rows: int | None) -> Rows | None:
+    return dataset if dataset is None or rows is None else dataset._choose(Choice("head", rows))

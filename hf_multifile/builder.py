@@ -1,0 +1,117 @@
+"""`datasets.load_dataset("hf_multifile", ...)`: a thin builder over our datasets.
+
+datasets patches `open`, `Path` and `os.path` in this module and in those that it imports relatively. So it does no file
+work, and its imports are absolute.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from hf_multifile.callers import frames
+from hf_multifile.data.base import Rows
+from hf_multifile.data.dataset import MultiFileDataset
+from hf_multifile.data.pairs import MultiFilePairDataset
+from hf_multifile.reading.parts import digest
+
+_SHARDS, _TABLE_ROWS = 64, 256
+_OWN_ARGUMENTS = ("cache_dir", "dataset_name", "hash", "base_path", "features", "token", "writer_batch_size")
+
+
+class MultiFileBuilder(datasets.ArrowBasedBuilder):
+    """Takes `data_files`, `tokenizer`, and `block_size` (for pairs `max_length`), then any option of that dataset.
+
+    `data_files` and `target_files` may be dicts of splits, and a split may be one of our datasets.
+    """
+
+    def __init__(self, data_files: Any = None, *, data_dir: Any = None, **options: Any) -> None:
+        own = {name: options.pop(name) for name in _OWN_ARGUMENTS if name in options}
+        for name in ("config_name", "info", "config_id"):
+            options.pop(name, None)
+        splits, targets = _splits(_as_written(data_files, data_dir)), _splits(options.pop("target_files", None))
+        if splits.get("train", "") is None:
+            raise ValueError('hf_multifile needs data_files, such as data_files="corpus/*.txt".')
+        self.rows: dict[str, Rows] = {}
+        for split, files in splits.items():
+            if isinstance(files, Rows):
+                self.rows[split] = files
+            elif "max_length" in options:
+                self.rows[split] = MultiFilePairDataset(files, target_files=targets.get(split), **options)
+            else:
+                self.rows[split] = MultiFileDataset(files, **options)
+        # datasets would key its copy on paths and times; the fingerprint sees the content and the tokenizer.
+        super().__init__(config_name=digest([(split, rows.fingerprint) for split, rows in self.rows.items()]), **own)
+
+    def _info(self) -> datasets.DatasetInfo:
+        columns = {name for rows in self.rows.values() for name in _columns(rows, 0)}
+        return datasets.DatasetInfo(
+            features=datasets.Features({name: datasets.Sequence(datasets.Value("int32")) for name in sorted(columns)})
+        )
+
+    def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
+        generators = []
+        for split, rows in self.rows.items():
+            step = -(-len(rows) // _SHARDS)
+            shards = [(start, min(start + step, len(rows))) for start in range(0, len(rows), step)]
+            generators.append(datasets.SplitGenerator(split, {"split": split, "shards": shards}))
+        return generators
+
+    def _generate_tables(self, split: str, shards: list[tuple[int, int]]) -> Iterator[tuple[int, pa.Table]]:
+        for first, stop in shards:
+            for start in range(first, stop, _TABLE_ROWS):
+                items = [_columns(self.rows[split], row) for row in range(start, min(start + _TABLE_ROWS, stop))]
+                names, kind = self.info.features, pa.list_(pa.int32())
+                yield start, pa.table({name: pa.array([item.get(name) for item in items], kind) for name in names})
+
+
+def to_hf_dataset(dataset: Rows, *, streaming: bool = False, num_proc: int | None = None, cache_dir: Any = None) -> Any:
+    """Any of our map-style datasets as a `datasets.Dataset`, which is an Arrow copy; with `streaming`, without a copy."""
+    if not isinstance(dataset, Rows):
+        raise TypeError(f"to_hf_dataset takes a map-style dataset of hf_multifile, but got {type(dataset).__name__}.")
+    builder = MultiFileBuilder({"train": dataset}, cache_dir=cache_dir)
+    if streaming:
+        return builder.as_streaming_dataset("train")
+    builder.download_and_prepare(num_proc=num_proc)
+    return builder.as_dataset("train")
+
+
+def register() -> None:
+    """datasets has no plugin API. Without its private table, only `load_dataset` by name is lost."""
+    with contextlib.suppress(ImportError, TypeError):
+        from datasets.packaged_modules import _PACKAGED_DATASETS_MODULES
+
+        _PACKAGED_DATASETS_MODULES["hf_multifile"] = (__name__, "1")
+
+
+def _columns(rows: Rows, row: int) -> dict[str, np.ndarray]:
+    item = {name: tensor.numpy().astype(np.int32) for name, tensor in rows[row].items()}
+    if "position_ids" in item:  # TRL reads the documents' lengths, not their positions
+        starts = np.flatnonzero(item["position_ids"] == 0)
+        item["seq_lengths"] = np.diff(starts, append=len(item["position_ids"])).astype(np.int32)
+    return item
+
+
+def _splits(files: Any) -> dict[str, Any]:
+    return {str(split): value for split, value in files.items()} if isinstance(files, Mapping) else {"train": files}
+
+
+def _as_written(data_files: Any, data_dir: Any) -> Any:
+    """The patterns that the user gave. datasets resolves them first: p10 before p2, and no pattern as the whole folder."""
+    callers = {f.f_code.co_name: f for f in frames() if f.f_globals.get("__name__") == "datasets.load"}
+    if "load_dataset" in callers:
+        data_files = callers["load_dataset"].f_locals["data_files"]
+    elif callers:
+        raise ValueError("load_dataset_builder loses the order of the files. Use MultiFileBuilder(...) itself.")
+    if data_dir is None or data_files is None:
+        return data_dir if data_files is None else data_files
+    lists = {
+        split: files if isinstance(files, list | tuple) else [files] for split, files in _splits(data_files).items()
+    }
+    return {
+        split: [file if str(file).startswith("/") or "://" in str(file) else f"{data_dir}/{file}" for file in files]
+        for split, files in lists.items()
+    }

@@ -1,0 +1,159 @@
+"""The `hf-multifile` command: prepare, inspect and cache."""
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from transformers import HfArgumentParser
+
+from hf_multifile.arguments import DataArguments
+from hf_multifile.data.base import Rows
+from hf_multifile.options import require
+from hf_multifile.tokens import definition
+from hf_multifile.tokens.cache import cache_root, caches
+from hf_multifile.training.batching import Batching, TokenBatchSampler
+from hf_multifile.training.steps import count_training_steps
+
+_COMMANDS = {
+    "prepare": "tokenize ahead of time",
+    "inspect": "show the report, row lengths, some rows and the exact step count",
+    "cache": "list or prune the token cache",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    listing = "\n".join(f"  {name:<10}{text}" for name, text in _COMMANDS.items())
+    parser = argparse.ArgumentParser("hf-multifile", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("command", choices=_COMMANDS)
+    argv = list(sys.argv[1:] if argv is None else argv)
+    command = parser.parse_args(argv[:1]).command
+    try:
+        (_cache if command == "cache" else _data)(command, argv[1:])
+    except (OSError, ValueError, ImportError, IndexError) as error:
+        print(f"hf-multifile: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("hf-multifile: interrupted. The finished pieces are kept.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _data(command: str, argv: list[str]) -> None:
+    classes = [DataArguments, Batching] if command == "inspect" else [DataArguments]
+    parser = HfArgumentParser(classes, prog=f"hf-multifile {command}", description=_COMMANDS[command])
+    parser.add_argument(
+        "--tokenizer", "--tokenizer_name", "--model_name_or_path", required=True, help="A name or folder."
+    )
+    parser.add_argument("--target_tokenizer", help="For pairs whose targets have their own.")
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    if command == "prepare":
+        parser.add_argument("--dask_scheduler", metavar="ADDRESS", help="Tokenize on this Dask cluster.")
+    else:
+        parser.add_argument("--row", type=int, nargs="+", help="Rows to decode and locate. Default: three.")
+        parser.add_argument("--per_device_train_batch_size", "--batch_size", type=int, default=8, help="Rows a batch.")
+        parser.add_argument("--gradient_accumulation_steps", type=int, default=1, help="Batches a step.")
+        parser.add_argument("--num_replicas", "--ranks", type=int, default=1, help="Processes that train.")
+        parser.add_argument("--num_train_epochs", "--epochs", type=float, default=3.0, help="Passes over the rows.")
+        parser.add_argument("--seed", type=int, default=42, help="The run's; a token budget's count depends on it.")
+    data, *batching, flags = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
+    data.streaming = False
+    tokenizers = [definition.load(name) for name in (flags.tokenizer, flags.target_tokenizer) if name]
+    built = data.build(tokenizers[0], target_tokenizer=tokenizers[-1])
+    datasets = {name: rows for name, rows in zip(("train", "eval"), built, strict=True) if rows is not None}
+    with _executor(getattr(flags, "dask_scheduler", None)) as executor:
+        reports = {name: rows.prepare(executor) for name, rows in datasets.items()}
+    results: dict[str, Any] = {name: {"report": report.to_dict()} for name, report in reports.items()}
+    if command == "inspect":
+        name, rows = next(iter(datasets.items()))
+        shown = flags.row or sorted({0, len(rows) // 2, len(rows) - 1})
+        results[name] |= {"histogram": _histogram(rows.lengths), "rows": [_row(rows, row, tokenizers) for row in shown]}
+        if name == "train":
+            results[name]["steps"] = _steps(rows, batching[0], flags)
+    if flags.json:
+        print(json.dumps(results, indent=2))
+        return
+    for name, result in results.items():
+        print(f"{name}\n{reports[name]}\n")
+        if "rows" in result:
+            _print_inspection(result, whole=bool(flags.row))
+
+
+@contextlib.contextmanager
+def _executor(address: str | None) -> Iterator[Any]:
+    if address is None:
+        yield None
+        return
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise ImportError('--dask_scheduler needs Dask: pip install "dask[distributed]".') from error
+    with Client(address) as client:
+        yield client.get_executor(pure=False)
+
+
+def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
+    low, high = int(lengths.min()), int(lengths.max())
+    step = math.ceil((high - low + 1) / 10)
+    counts = np.bincount((lengths - low) // step).tolist() if high > low else [len(lengths)]
+    return [
+        {"from": low + i * step, "to": min(low + (i + 1) * step - 1, high), "rows": n} for i, n in enumerate(counts)
+    ]
+
+
+def _row(rows: Rows, row: int, tokenizers: list[Any]) -> dict[str, Any]:
+    item = rows[row]
+    result = {"row": row, "text": tokenizers[0].decode(item["input_ids"].tolist())}
+    if rows._kind == "pairs" and "labels" in item:
+        result["target"] = tokenizers[-1].decode(item["labels"].tolist())
+    return result | {"documents": [location._asdict() for location in rows.locate(row)]}
+
+
+def _steps(rows: Rows, batching: Batching, flags: argparse.Namespace) -> int:
+    size, ranks = flags.per_device_train_batch_size, flags.num_replicas
+    require(min(size, ranks) >= 1, "the batch size and the number of ranks", "at least 1", (size, ranks))
+    loader: Any = range(len(rows) // (size * ranks) if batching.drop_last else math.ceil(len(rows) / (size * ranks)))
+    if batching.max_tokens or batching.max_rows:
+        loader = TokenBatchSampler(rows.lengths, batching, seed=flags.seed, num_replicas=ranks)
+    return count_training_steps(loader, flags.num_train_epochs, flags.gradient_accumulation_steps)
+
+
+def _print_inspection(result: dict[str, Any], whole: bool) -> None:
+    most = max(bar["rows"] for bar in result["histogram"])
+    print("row lengths")
+    for bar in result["histogram"]:
+        print(f"{bar['from']:>8} to {bar['to']:<8}{bar['rows']:>12,} {'#' * math.ceil(30 * bar['rows'] / most)}")
+    for row in result["rows"]:
+        print(f"\nrow {row['row']}")
+        for document in row["documents"][: None if whole else 3]:
+            print(f"  {repr(document['file'])[1:-1]}, line {document['line']}")
+        for side in filter(row.get, ("text", "target")):  # repr keeps control characters from the terminal
+            print(f"  {side}: {row[side][: None if whole else 200]!r}")
+    if "steps" in result:
+        print(f"\noptimizer steps: {result['steps']:,}")
+
+
+def _cache(command: str, argv: list[str]) -> None:
+    parser = argparse.ArgumentParser("hf-multifile cache", description=_COMMANDS[command])
+    parser.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
+    parser.add_argument("--token_cache_dir", help="Default: as for the datasets.")
+    parser.add_argument("--older_than", type=float, default=30, metavar="DAYS", help="Prune what is unused this long.")
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    flags = parser.parse_args(argv)
+    require(flags.older_than >= 0, "--older_than", "at least 0", flags.older_than)
+    freed = sum(cache.prune(flags.older_than) for cache in caches(flags.token_cache_dir) if flags.action == "prune")
+    entries = [cache.summary() for cache in caches(flags.token_cache_dir)]
+    if flags.json:
+        print(json.dumps({"caches": entries, "bytes_freed": freed}, indent=2))
+        return
+    print(cache_root(flags.token_cache_dir))
+    for entry in entries:
+        print(
+            f"{entry['bytes'] / 1e6:>12,.1f} MB {entry['pieces']:>7,} pieces  {entry['last_used']}  {entry['tokenizer']!r}"
+        )
+    if flags.action == "prune":
+        print(f"freed {freed / 1e6:,.1f} MB")

@@ -1,0 +1,74 @@
+"""Changing the length of a learning-rate schedule in place.
+
+transformers builds each step-based schedule as a LambdaLR over `functools.partial`s, whose keywords hold its length.
+"""
+
+from functools import partial
+from typing import Any
+
+_LENGTH_KEYWORDS = ("num_training_steps", "num_stable_steps")
+
+
+class Schedule:
+    def __init__(self, scheduler: Any) -> None:
+        self.scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate wraps it
+        self.name = type(self.scheduler).__name__
+        self.functions = getattr(self.scheduler, "lr_lambdas", [])
+        self.keywords = [function.keywords if isinstance(function, partial) else {} for function in self.functions]
+
+    @property
+    def has_length(self) -> bool:
+        return any(name in keywords for keywords in self.keywords for name in _LENGTH_KEYWORDS)
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it may depend on a length that we cannot see."""
+        if not self.functions:
+            return self.name not in ("ReduceLROnPlateau", "GreedyLR", "AdafactorSchedule", "NoneType")
+        return not all(
+            "num_training_steps" in keywords
+            or getattr(function, "func", function).__module__ == "transformers.optimization"
+            for function, keywords in zip(self.functions, self.keywords, strict=True)
+        )
+
+    @property
+    def warmup(self) -> int:
+        return min((keywords.get("num_warmup_steps", 0) for keywords in self.keywords), default=0)
+
+    def resize(self, steps: int | None, warmup: int | None, fixed: Any) -> list[str]:
+        """Set whichever of the two is given, except the `fixed` keywords. Returns what changed."""
+        changes = {}
+        for at, old in enumerate(self.keywords):
+            new = dict(old)
+            if warmup is not None and "num_warmup_steps" in old:
+                new["num_warmup_steps"] = warmup
+                if old.get("timescale") == (old["num_warmup_steps"] or 10_000):  # inverse-sqrt's default
+                    new["timescale"] = warmup or 10_000
+            if steps is not None and "num_training_steps" in old:
+                new["num_training_steps"] = steps
+            if steps is not None and "num_stable_steps" in old:
+                new["num_stable_steps"] = steps - new["num_warmup_steps"] - new["num_decay_steps"]
+            new |= {name: old[name] for name in fixed if name in old}
+            if new != old:
+                changes |= {name: f"{name} {old[name]:,} -> {new[name]:,}" for name in old if new[name] != old[name]}
+                function = self.functions[at]
+                self.functions[at], self.keywords[at] = partial(function.func, *function.args, **new), new
+        if changes:
+            self._refresh()
+        return list(changes.values())
+
+    def rewind(self) -> None:
+        if self.functions:
+            self.scheduler.last_epoch = 0
+            self._refresh()
+
+    def _refresh(self) -> None:
+        """The optimizer holds the rate for its next step already."""
+        scheduler = self.scheduler
+        rates = [base * f(scheduler.last_epoch) for base, f in zip(scheduler.base_lrs, self.functions, strict=True)]
+        for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
+            if hasattr(group["lr"], "fill_"):
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate
+        scheduler._last_lr = rates
