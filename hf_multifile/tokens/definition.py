@@ -8,7 +8,8 @@ from typing import Any
 
 from hf_multifile.reading.parts import digest
 
-# Text on which tokenizers, and engines that imitate them, are known to differ.
+# Text on which tokenizers, and engines that imitate them, are known to differ. Its ids are part of the cache key,
+# so it must not change.
 AWKWARD = (
     "Hello, World! It's 3.14159 o'clock; they'll say \"NO\" (twice) 1234567890.",
     " leading  and   trailing ",

@@ -83,6 +83,7 @@ class ExactStepsCallback(TrainerCallback):
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._epoch_start = state.global_step
+        self._set_bar(state)
         if self._batches and not self._stream and (now := len(kwargs["train_dataloader"])) != self._batches:
             _say(
                 args, f"This epoch has {now:,} batches, the first had {self._batches:,}. The Trainer keeps that count."
@@ -179,8 +180,6 @@ class ExactStepsCallback(TrainerCallback):
         if not self._batches and (rows := self._stream._size()):
             batches = rows // self._batch_rows if args.dataloader_drop_last else -(-rows // self._batch_rows)
             self._adopt(args, state, batches)
-        elif not self._batches and self._by_epochs:
-            self._set_bar(None)
         if due:  # this step is the same on every rank
             guards.check_ranks(self._stream.fingerprint)
             guards.check_resume(args, state, fingerprint=self._stream.fingerprint)
@@ -205,7 +204,7 @@ class ExactStepsCallback(TrainerCallback):
             )
         state.max_steps, state.num_train_epochs = steps, -(-steps // per_epoch)
         state.compute_steps(args, steps)
-        self._set_bar(steps)
+        self._set_bar(state)
         self._resize(args, steps)
         if self._schedule.is_opaque:
             _say(
@@ -224,10 +223,13 @@ class ExactStepsCallback(TrainerCallback):
         if changes := self._schedule.resize(steps, warmup, args.lr_scheduler_kwargs or ()):
             _say(args, f"Mended the learning-rate schedule: {', '.join(changes)}.")
 
-    def _set_bar(self, total: int | None) -> None:
+    def _set_bar(self, state: Any) -> None:
+        total = None if state.max_steps == UNKNOWN_STEPS else state.max_steps
         for callback in self._handler.callbacks if self._handler else ():
-            if (bar := getattr(callback, "training_bar", None)) is not None or total and (bar := getattr(callback, "training_tracker", None)) is not None:
+            if (bar := getattr(callback, "training_bar", None)) is not None:
                 bar.total = total
+            if (tracker := getattr(callback, "training_tracker", None)) is not None:  # a notebook's needs a number
+                tracker.total = state.max_steps
 
 
 def _is_handler(frame: Any) -> bool:

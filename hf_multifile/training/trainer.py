@@ -44,6 +44,10 @@ class MultiFileTrainerMixin(_Base):
         self._step_weight: torch.Tensor | None = None
         self._sums: LossSums | None = None
         self.loss_is_scaled_for_ga = None
+        # Asked now, while only PEFT or torch.compile can have wrapped the model.
+        base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
+        base = getattr(base, "_orig_mod", base)
+        self._shifts_labels = any(kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in type(base).__mro__)
         self._refuse_modes()
         if self._picks_collator and isinstance(self.train_dataset, Rows | RowStream):
             self.data_collator = self.train_dataset.collator(
@@ -137,8 +141,10 @@ class MultiFileTrainerMixin(_Base):
         targets, labels = self._targets(inputs), inputs["labels"].clone()
         labels.view(-1)[-1:].masked_fill_(targets == 0, 0)  # the mean of nothing is NaN, even at weight 0
         count = targets.clamp(min=1) if self.compute_loss_func else None
-        result = super().compute_loss(model, {**inputs, "labels": labels}, return_outputs, num_items_in_batch=count)
-        loss = result[0] if return_outputs else result
+        is_void = self._shifts_labels and labels.shape[-1] == 1  # no label can be made up for rows of one token
+        inputs = {**inputs, "labels": labels}
+        result = super().compute_loss(model, inputs, return_outputs or is_void, num_items_in_batch=count)
+        loss = (result[1]["logits"] * 0).sum() if is_void else result[0] if return_outputs else result
         if self.compute_loss_func and self.args.average_tokens_across_devices:
             loss = loss / self.args.world_size  # the Trainer took the count for that of all ranks
         if model.training and self._step_weight is not None:
@@ -231,10 +237,7 @@ class MultiFileTrainerMixin(_Base):
 
     def _targets(self, batch: Any) -> torch.Tensor:
         """The labels that the loss is a mean over. A causal model never predicts position 0."""
-        model = self.accelerator.unwrap_model(self.model)
-        model = model.get_base_model() if hasattr(model, "get_base_model") else model
-        shifts = any(kind.__name__ in _CAUSAL_MODELS for kind in type(model).__mro__)
-        return (batch["labels"][..., 1:] if shifts else batch["labels"]).ne(-100).sum()
+        return (batch["labels"][..., 1:] if self._shifts_labels else batch["labels"]).ne(-100).sum()
 
     def _refuse_modes(self) -> None:
         args, parallelism = self.args, getattr(self.accelerator, "parallelism_config", None)
@@ -255,7 +258,6 @@ class MultiFileTrainerMixin(_Base):
             raise ValueError(f"{type(self).__name__} cannot be exact in this mode: {reason}.")
 
 
-_CAUSAL_MODELS = frozenset(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values())
 
 
 def _lengths(dataset: Any) -> np.ndarray:

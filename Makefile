@@ -1,0 +1,32 @@
+# Every target sets up what it needs. OLD=1 uses the oldest libraries that setup.cfg admits.
+PYTHON ?= python3
+VENV := .venv$(if $(OLD),-old)
+BIN := $(VENV)/bin
+PINS := torch==2.13.0 $(if $(OLD),'transformers==4.57.*' 'datasets==3.6.*')
+OLD_TESTS := tests/training tests/test_builder.py tests/test_arguments.py
+
+.PHONY: demo test lint benchmark
+
+$(VENV)/.%-installed: setup.cfg
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(PINS) --editable '.$(if $(filter base,$*),,[$*])'
+	touch $@
+
+demo: $(VENV)/.base-installed
+	$(BIN)/python examples/run_language_modeling.py \
+		--train_data_files "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')/*.py" \
+		--model_name_or_path openai-community/gpt2 --from_scratch \
+		--config_overrides '{"n_layer": 2, "n_embd": 64, "n_head": 2}' \
+		--block_size 64 --validation_split_percentage 0.2 --max_steps 150 --learning_rate 3e-3 --warmup_steps 10 \
+		--logging_steps 15 --save_strategy no --report_to none --output_dir runs/demo
+
+test: $(VENV)/.test-installed
+	$(BIN)/python -m pytest -q -n 2 $(if $(OLD),$(OLD_TESTS))
+
+lint: $(VENV)/.test-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: $(VENV)/.benchmark-installed
+	$(BIN)/python -m benchmarks $(ARGS)

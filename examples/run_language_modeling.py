@@ -1,0 +1,69 @@
+"""Train a causal or masked language model on files, from a pretrained model or from scratch.
+
+python examples/run_language_modeling.py --model_name_or_path distilbert/distilgpt2 \
+    --train_data_files "corpus/**/*.txt" --validation_split_percentage 5 --output_dir runs/lm
+"""
+
+import json
+from dataclasses import dataclass, field
+
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    HfArgumentParser,
+    TrainingArguments,
+    set_seed,
+)
+
+from hf_multifile import Batching, DataArguments, MultiFileTrainer
+
+
+@dataclass
+class ModelArguments:
+    model_name_or_path: str = field(metadata={"help": "The model; with --from_scratch, only its configuration."})
+    tokenizer_name: str | None = field(default=None, metadata={"help": "Default: the model's."})
+    from_scratch: bool = field(default=False, metadata={"help": "Start from random weights."})
+    config_overrides: str = field(default="{}", metadata={"help": "JSON, such as '{\"n_layer\": 2}'."})
+
+
+def main() -> None:
+    parser = HfArgumentParser((ModelArguments, DataArguments, Batching, TrainingArguments))
+    model_args, data_args, batching, args = parser.parse_args_into_dataclasses()
+    set_seed(args.seed)
+
+    tokenizer = AutoTokenizer.from_pretrained(model_args.tokenizer_name or model_args.model_name_or_path)
+    config = AutoConfig.from_pretrained(model_args.model_name_or_path, **json.loads(model_args.config_overrides))
+    auto = AutoModelForMaskedLM if data_args.mlm else AutoModelForCausalLM
+    if model_args.from_scratch:
+        model = auto.from_config(config)
+    else:
+        model = auto.from_pretrained(model_args.model_name_or_path, config=config)
+    if len(tokenizer) > model.get_input_embeddings().num_embeddings:
+        model.resize_token_embeddings(len(tokenizer))
+
+    train, evaluation = data_args.build(tokenizer, config=config)
+    if args.do_eval and evaluation is None:
+        parser.error("Evaluation needs --eval_data_files or --validation_split_percentage.")
+    trainer = MultiFileTrainer(
+        model,
+        args,
+        data_collator=data_args.collator(evaluation if train is None else train),
+        train_dataset=train,
+        eval_dataset=evaluation,
+        processing_class=tokenizer,
+        batching=batching,
+    )
+    if train is not None:
+        if not data_args.streaming:
+            trainer.accelerator.print(train.report)
+        trainer.save_metrics("train", trainer.train(args.resume_from_checkpoint).metrics)
+        trainer.save_model()
+        trainer.save_state()
+    if evaluation is not None:
+        trainer.save_metrics("eval", trainer.evaluate())
+
+
+if __name__ == "__main__":
+    main()

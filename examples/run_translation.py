@@ -1,0 +1,156 @@
+"""Train a translation model, validate it each epoch, and translate files with beam search.
+
+Fine-tune:     --model_name_or_path google-t5/t5-small --source_prefix "translate English to German: "
+From scratch:  --source_vocab vocab.en --target_vocab vocab.de
+and then:      --train_data_files train.en --train_target_files train.de --eval_data_files val.en
+               --eval_target_files val.de --predict_files "test/*.en" --max_tokens 4096 --output_dir runs/mt
+"""
+
+import dataclasses
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sacrebleu
+from transformers import (
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    HfArgumentParser,
+    MarianConfig,
+    MarianMTModel,
+    Seq2SeqTrainingArguments,
+    set_seed,
+)
+
+from hf_multifile import Batching, DataArguments, MultiFileSeq2SeqTrainer, tokenizer_from_vocab
+
+
+@dataclass
+class ModelArguments:
+    model_name_or_path: str | None = field(default=None, metadata={"help": "A model to fine-tune or translate with."})
+    source_vocab: str | None = field(default=None, metadata={"help": "One word a line; trains from scratch."})
+    target_vocab: str | None = field(default=None, metadata={"help": "Default: the source's."})
+    source_lang: str | None = field(default=None, metadata={"help": "For multilingual tokenizers, such as en_XX."})
+    target_lang: str | None = None
+    d_model: int = 512
+    layers: int = 6
+    heads: int = 8
+    dropout: float = 0.1
+    lr_scale: float = field(default=1.0, metadata={"help": "From scratch, the peak is this / sqrt(d_model * warmup)."})
+    predict_files: list[str] | None = field(default=None, metadata={"help": "Source files to translate."})
+
+
+def from_scratch(model_args: ModelArguments, args: Seq2SeqTrainingArguments, max_length: int) -> tuple[Any, Any, Any]:
+    """The Transformer of Vaswani et al. (2017), with its optimizer settings and schedule."""
+    source = tokenizer_from_vocab(model_args.source_vocab)
+    target = tokenizer_from_vocab(model_args.target_vocab or model_args.source_vocab)
+    size = {"layers": model_args.layers, "attention_heads": model_args.heads, "ffn_dim": 4 * model_args.d_model}
+    config = MarianConfig(
+        # Marian gives both embeddings one padding row, and this one is no word of either vocabulary.
+        vocab_size=(pad := max(len(source), len(target))) + 1,
+        pad_token_id=pad,
+        d_model=model_args.d_model,
+        dropout=model_args.dropout,
+        activation_function="relu",
+        scale_embedding=True,
+        share_encoder_decoder_embeddings=model_args.target_vocab is None,
+        max_position_embeddings=max(max_length, args.generation_max_length),
+        decoder_start_token_id=target.eos_token_id,
+        eos_token_id=target.eos_token_id,
+        forced_eos_token_id=target.eos_token_id,
+        **{f"{side}_{name}": value for side in ("encoder", "decoder") for name, value in size.items()},
+    )
+    args.warmup_steps = args.warmup_steps or 4000
+    if args.warmup_steps < 1:
+        raise SystemExit("From scratch the peak rate follows from --warmup_steps, so give it in steps.")
+    args.lr_scheduler_type, args.adam_beta2, args.adam_epsilon = "inverse_sqrt", 0.98, 1e-9
+    args.learning_rate = model_args.lr_scale * (model_args.d_model * args.warmup_steps) ** -0.5
+    return MarianMTModel(config), source, target
+
+
+def pretrained(model_args: ModelArguments) -> tuple[Any, Any, Any]:
+    name = model_args.model_name_or_path
+    model, source = AutoModelForSeq2SeqLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    if model_args.source_lang and model_args.target_lang:
+        source.src_lang, source.tgt_lang = model_args.source_lang, model_args.target_lang
+        model.generation_config.forced_bos_token_id = source.get_vocab().get(
+            getattr(source, "lang_code_to_token", {}).get(model_args.target_lang, model_args.target_lang)
+        )
+    own = Path(name, "target_tokenizer")
+    return model, source, AutoTokenizer.from_pretrained(own) if own.is_dir() else source
+
+
+def write_translations(dataset: Any, texts: list[str], folder: Path) -> None:
+    """One file for each source file, in which line n translates line n."""
+    files: dict[str, dict[int, str]] = defaultdict(dict)
+    for row, text in enumerate(texts):
+        ((file, line),) = dataset.locate(row)
+        files[file][line] = " ".join(text.split())
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, (file, lines) in enumerate(files.items()):
+        text = "".join(lines.get(line, "") + "\n" for line in range(1, max(lines) + 1))
+        (folder / f"{number}-{Path(file.replace('::', '/')).name}.txt").write_text(text, encoding="utf-8")
+
+
+def main() -> None:
+    parser = HfArgumentParser((ModelArguments, DataArguments, Batching, Seq2SeqTrainingArguments))
+    parser.set_defaults(pairs=True, block_size=256, generation_num_beams=4, generation_max_length=256)
+    parser.set_defaults(
+        predict_with_generate=True, label_smoothing_factor=0.1, eval_strategy=None, save_strategy="epoch"
+    )
+    flags = vars(parser.parse_args())
+    validates = flags["train_data_files"] and (flags["eval_data_files"] or flags["validation_split_percentage"])
+    flags["eval_strategy"] = flags["eval_strategy"] or ("epoch" if validates else "no")
+    model_args, data_args, batching, args = parser.parse_dict(flags)
+    if bool(model_args.model_name_or_path) == bool(model_args.source_vocab):
+        parser.error("Give either --model_name_or_path or --source_vocab.")
+    set_seed(args.seed)
+    model, source, target = (
+        from_scratch(model_args, args, data_args.block_size) if model_args.source_vocab else pretrained(model_args)
+    )
+
+    def decode(ids: np.ndarray) -> list[str]:
+        rows = [row[(row >= 0) & (row < len(target))].tolist() for row in ids]
+        marks = set(target.all_special_ids) - {target.unk_token_id}  # an unknown word still counts against BLEU
+        return [target.decode([id_ for id_ in row if id_ not in marks]) for row in rows]
+
+    def bleu(prediction: Any) -> dict[str, float]:
+        references = decode(prediction.label_ids)
+        return {"bleu": sacrebleu.corpus_bleu(decode(prediction.predictions), [references], force=True).score}
+
+    train = evaluation = None
+    if data_args.train_data_files or data_args.eval_data_files or not model_args.predict_files:
+        train, evaluation = data_args.build(source, target_tokenizer=target)
+    trainer = MultiFileSeq2SeqTrainer(
+        model,
+        args,
+        train_dataset=train,
+        eval_dataset=evaluation,
+        compute_metrics=bleu if args.predict_with_generate else None,
+        batching=batching,
+    )
+    if train is not None:
+        trainer.accelerator.print(train.report)
+        trainer.save_metrics("train", trainer.train(args.resume_from_checkpoint).metrics)
+        trainer.save_model()
+        trainer.save_state()
+        if args.should_save:
+            source.save_pretrained(args.output_dir)
+            if target is not source:
+                target.save_pretrained(Path(args.output_dir, "target_tokenizer"))
+    if evaluation is not None:
+        trainer.save_metrics("eval", trainer.evaluate())
+    if model_args.predict_files:
+        files = {"train_data_files": None, "eval_data_files": model_args.predict_files, "eval_target_files": None}
+        columns = (data_args.columns or ["source"])[:1]
+        _, sources = dataclasses.replace(data_args, **files, columns=columns, max_eval_samples=None).build(source)
+        args.predict_with_generate = True
+        texts = decode(trainer.predict(sources).predictions)
+        if args.should_save:
+            write_translations(sources, texts, Path(args.output_dir, "translations"))
+
+
+if __name__ == "__main__":
+    main()

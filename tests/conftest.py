@@ -1,0 +1,32 @@
+import os
+
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
+
+import pytest  # noqa: E402
+from helpers import number_tokenizer  # noqa: E402
+
+from hf_multifile.reading import slicing  # noqa: E402
+from hf_multifile.tokens import encoder  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Each test runs in its own folder, with its own token cache."""
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("HF_MULTIFILE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def tok():
+    return number_tokenizer()
+
+
+@pytest.fixture
+def tiny_pieces(monkeypatch):
+    """Makes a few kilobytes behave like gigabytes."""
+    monkeypatch.setattr(slicing, "PART_BYTES", 400)
+    monkeypatch.setattr(encoder, "CHUNK_CHARS", 90)

@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import torch
+from helpers import EOS, Trace, arguments, documents, jsonl, rows, tiny_model, write
+from transformers import DataCollatorForLanguageModeling, Trainer
+
+from hf_multifile import ExactStepsCallback, MultiFileDataset, MultiFileTrainer
+from hf_multifile.data.packing import best_fit
+
+DOCUMENTS = documents(14, 12)
+
+
+@pytest.fixture
+def dataset(tok):
+    return MultiFileDataset(write("a.jsonl", jsonl(DOCUMENTS)), tok, 20, chunking="pack")
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_best_fit_fills_bins_as_the_textbook_does(seed):
+    rng = np.random.default_rng(seed)
+    capacity = int(rng.choice([1, 7, 50, 300]))
+    sizes = np.minimum(rng.geometric(min(1, rng.uniform(1, 8) / capacity), rng.integers(1, 400)), capacity)
+    loads = []
+    for size in sorted(sizes.tolist(), reverse=True):
+        fitting = [load for load in loads if load + size <= capacity]
+        if fitting:
+            loads[loads.index(max(fitting))] += size
+        else:
+            loads.append(size)
+    order, bounds = best_fit(sizes, capacity)
+    assert sorted(order.tolist()) == list(range(len(sizes)))
+    assert sorted(np.add.reduceat(sizes[order], bounds[:-1]).tolist()) == sorted(loads)
+
+
+def test_a_long_document_is_split(tok):
+    dataset = MultiFileDataset(write("a.jsonl", jsonl([range(10, 16), [7]])), tok, 5, chunking="pack")
+    assert rows(dataset) == [[10, 11, 12, 13, 14], [15, 1, 7, 1]]
+    assert rows(dataset, "position_ids")[1] == [0, 1, 0, 1]
+    assert rows(dataset, "labels")[1] == [-100, 1, -100, 1]
+    assert dataset.report.tokens_dropped == 0
+
+
+@pytest.mark.parametrize("trainer, flatten", [(Trainer, False), (MultiFileTrainer, False), (MultiFileTrainer, True)])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_a_packed_document_has_the_logits_it_has_alone(kind, attention, trainer, flatten, dataset):
+    model, alone, calls = tiny_model(kind, attention=attention), tiny_model(kind, attention=attention), []
+    model.register_forward_hook(lambda _, args, kwargs, output: calls.append((kwargs, output.logits)), with_kwargs=True)
+    args, collator = arguments(batch=99, epochs=1), dataset.collator(flatten=flatten)
+    trainer(model, args, collator, dataset, callbacks=[ExactStepsCallback()]).train()
+    (inputs, logits), seen = calls[-1], []
+    for ids, positions, labels, row in zip(
+        inputs["input_ids"], inputs["position_ids"], inputs["labels"], logits, strict=True
+    ):
+        assert (labels[positions == 0] == -100).all()
+        for span in torch.arange(len(ids)).tensor_split((positions == 0).nonzero().flatten()[1:]):
+            if ids[span[0]] != 0:
+                seen.append(ids[span].tolist())
+                torch.testing.assert_close(row[span], alone(ids[span][None]).logits[0], atol=1e-4, rtol=0)
+    assert sorted(seen) == sorted([*ids, EOS] for ids in DOCUMENTS)
+
+
+@pytest.mark.parametrize("leak", ["mask", "cache", "stock collator", "bloom"])
+def test_what_would_leak_is_refused_before_the_first_step(leak, dataset, tok):
+    def collate(items):
+        batch = dataset.collator()(items)
+        return batch | {
+            "mask": {"attention_mask": torch.ones_like(batch["input_ids"])},
+            "cache": {"use_cache": True},
+        }.get(leak, {})
+
+    collator, trace = DataCollatorForLanguageModeling(tok, mlm=False) if leak == "stock collator" else collate, Trace()
+    model = tiny_model("bloom" if leak == "bloom" else "llama")
+    for trainer in (Trainer, MultiFileTrainer):
+        with pytest.raises(ValueError, match="packed document"):
+            trainer(model, arguments(), collator, dataset, callbacks=[ExactStepsCallback(), trace]).train()
+    assert trace.rates == []
+
+
+def test_the_collator_can_check_a_model(dataset):
+    with pytest.raises(ValueError, match="BloomForCausalLM lets packed documents"):
+        dataset.collator(model=tiny_model("bloom"))

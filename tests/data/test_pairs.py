@@ -1,0 +1,114 @@
+import gzip
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from helpers import GPT2, T5, number_tokenizer, real_tokenizer, rows, text, tiny_model, write, write_pairs
+
+from hf_multifile import BadRecordError, MultiFilePairDataset
+
+
+def both(dataset):
+    return list(zip(rows(dataset), rows(dataset, "labels"), strict=True))
+
+
+def test_every_way_to_store_pairs(tok, tiny_pieces):
+    pairs = write_pairs("a.tsv", 90)
+    texts = [(text(source), text(target)) for source, target in pairs]
+    write("a.txt", "".join(f"{a} ||| {b}\r\n\r\n" for a, b in texts))
+    write("a.csv", "DE;id;en\n" + "".join(f"{b};0;{a}\n" for a, b in texts))
+    write("a.jsonl", "".join(json.dumps({"translation": {"en": a, "de": b}}) + "\n" for a, b in texts))
+    for side, language in enumerate(("en", "de")):
+        write(f"w/p2.{language}.gz", gzip.compress("\n".join(pair[side] for pair in texts[:50]).encode()))
+        write(
+            f"w/p10.{language}", "\n".join(pair[side].replace(" ", "\t", 1) for pair in texts[50:]) + "\n" * (1 + side)
+        )
+    shutil.make_archive("w", "gztar", "w")
+    for files, options in [
+        ("a.tsv", {}),
+        ("a.txt", {"delimiter": " ||| "}),
+        ("a.csv", {"columns": ("en", "de")}),
+        ("a.jsonl", {"columns": ("translation.en", "translation.de")}),
+        ("w/*.en*", {"target_files": "w/*.de*"}),
+        ("w.tar.gz::*.en*", {"target_files": "w.tar.gz::*.de*"}),
+    ]:
+        assert both(MultiFilePairDataset(files, tok, 99, **options)) == pairs
+
+
+def test_ids_are_the_tokenizers_own():
+    t5, gpt2 = real_tokenizer(T5), real_tokenizer(GPT2)
+    source, target = '"A dog runs.', "Ein Hund läuft über die Wiese."
+    write("a.tsv", f"{source}\t{target}\n")
+    for target_tokenizer in (t5, gpt2):
+        dataset = MultiFilePairDataset("a.tsv", t5, 99, source_prefix="translate: ", target_tokenizer=target_tokenizer)
+        assert both(dataset) == [(t5(f"translate: {source}").input_ids, target_tokenizer(text_target=target).input_ids)]
+    cut = MultiFilePairDataset("a.tsv", t5, 4, too_long="truncate")[0]
+    expected = t5(source, text_target=target, truncation=True, max_length=4)
+    assert (cut["input_ids"].tolist(), cut["labels"].tolist()) == (expected.input_ids, expected.labels)
+
+
+def test_target_mode_and_languages_are_in_the_key():
+    class Languages(type(number_tokenizer())):
+        tgt_lang, shift = "de", 0
+
+        def __call__(self, text=None, text_target=None, **options):
+            shift = {"de": 1, "fr": 2}[self.tgt_lang] if text_target else 0
+            ids = super().__call__(text or text_target, **options)["input_ids"]
+            return {"input_ids": [[id_ + shift * (id_ == 50) for id_ in row] for row in ids]}
+
+    tokenizer = number_tokenizer()
+    tokenizer.__class__ = Languages
+    assert both(MultiFilePairDataset(write("a.tsv", "50\t50\n"), tokenizer, 9)) == [([50], [51])]
+    tokenizer.tgt_lang = "fr"
+    assert both(MultiFilePairDataset("a.tsv", tokenizer, 9)) == [([50], [52])]
+
+
+def test_sources_alone(tok):
+    dataset = MultiFilePairDataset(write("a.en", "5 6\n\n7\n"), tok, 9)
+    assert [list(item) for item in dataset] == [["input_ids"]] * 2
+    assert (rows(dataset), dataset.locate(1)) == ([[5, 6], [7]], [("a.en", 3)])
+    assert rows(MultiFilePairDataset(write("b.en", "5\t6\n"), tok, 9, columns=["source"])) == [[5, 6]]
+    with pytest.raises(BadRecordError, match="a.en, line 1: it has no target"):
+        len(MultiFilePairDataset("*.en", tok, 9))
+
+
+def test_a_blank_side_is_left_out_as_a_pair(tok):
+    dataset = MultiFilePairDataset(write("a.en", "5\n\n7\n8\n"), tok, 9, target_files=write("a.de", "15\n16\n \n18\n"))
+    assert (both(dataset), dataset.report.records_skipped) == ([([5], [15]), ([8], [18])], 2)
+    assert dataset.locate(1) == [("a.en", 4)]
+
+
+def test_bad_pairs(tok, tiny_pieces):
+    with pytest.raises(ValueError, match="a.en has 3 lines but a.de has 2"):
+        len(MultiFilePairDataset(write("a.en", "5\n6\n7\n"), tok, 9, target_files=write("a.de", "5\n6\n")))
+    with pytest.raises(ValueError, match="matches 2 file.* matches 1"):
+        MultiFilePairDataset("a.*", tok, 9, target_files="a.de")
+    for line, columns in ("5\t6\t7\n", 3), ("5\n", 1):
+        with pytest.raises(BadRecordError, match=f"a.tsv, line 301: it has {columns} column"):
+            len(MultiFilePairDataset(write("a.tsv", "5\t6\n" * 300 + line * 120), tok, 9))
+    with pytest.raises(ValueError, match="columns="):
+        len(MultiFilePairDataset(write("a.csv", "en,de\n5,6\n"), tok, 9))
+
+
+def test_length_filters(tok):
+    write("a.tsv", "5\t6 7\n5 6\t6 7\n5 6\t6 7 8\n")
+    dataset = MultiFilePairDataset("a.tsv", tok, 2, min_tokens=2)
+    assert (both(dataset), dataset.report.tokens_dropped) == ([([5, 6], [6, 7])], 8)
+    with pytest.raises(BadRecordError, match="line 3: a side has 3 tokens"):
+        len(MultiFilePairDataset("a.tsv", tok, 2, too_long="error"))
+
+
+@pytest.mark.parametrize("kind", ["t5", "mbart", "m2m_100"])
+def test_the_collator_shifts_as_the_model_does(kind, tok):
+    write_pairs("a.tsv", 4)
+    sizes = {
+        f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = transformers.AutoConfig.for_model(kind, vocab_size=100, d_model=8, **sizes)
+    model = (tiny_model("t5") if kind == "t5" else transformers.AutoModelForSeq2SeqLM.from_config(config)).eval()
+    dataset = MultiFilePairDataset("a.tsv", tok, 99)
+    batch = dataset.collator(model=model)(list(dataset))
+    assert "decoder_input_ids" in batch
+    assert torch.equal(model(**batch).logits, model(**dataset.collator()(list(dataset))).logits)

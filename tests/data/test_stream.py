@@ -1,0 +1,130 @@
+import errno
+import gzip
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from helpers import ENVIRONMENT, SlowTokenizer, documents, jsonl, pieces, rows, wrapping_tokenizer, write
+
+from hf_multifile import BadRecordError, MultiFileDataset
+
+DOCUMENTS = documents(400)
+
+
+@pytest.fixture(autouse=True)
+def corpus(tiny_pieces):
+    write("c/a.jsonl.gz", gzip.compress(jsonl(DOCUMENTS[:200]).encode()))
+    write("c/b.jsonl", jsonl(DOCUMENTS[200:]))
+
+
+def head(stream, count):
+    return rows(itertools.islice(stream, count))
+
+
+def our_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "hf_multifile"]
+
+
+@pytest.mark.parametrize("options", [{}, {"overlap": 3, "drop_remainder": False, "min_tokens": 4}, {"mlm": True}])
+def test_each_pass_serves_every_row_once_in_an_order_that_ignores_timing(options, cache):
+    def dataset():
+        return MultiFileDataset("c", wrapping_tokenizer() if "mlm" in options else SlowTokenizer(1e-4), 16, **options)
+
+    cold = head(dataset().stream(8, 64), 900)
+    expected = rows(dataset())
+    size = len(expected)
+    assert sorted(cold[:size]) == sorted(cold[size : 2 * size]) == sorted(expected)
+    assert cold[:size] != cold[size : 2 * size]
+    assert head(dataset().stream(8, 64), 900) == cold != head(dataset().stream(8, 64, seed=1), 900)
+    for path in pieces(cache)[::2]:
+        path.unlink()
+    assert head(dataset().stream(8, 64), 900) == cold
+    places = [expected.index(row) for row in cold]
+    assert max(places[:20]) > 50  # the pool outgrows its first size
+    assert max(places[size : size + 20]) - min(places[size : size + 20]) > size / 2
+
+
+def test_it_yields_before_tokenizing_ends(cache):
+    stream = iter(MultiFileDataset("c", SlowTokenizer(2e-3), 16, num_proc=1).stream(4, 8))
+    next(stream)
+    stream.close()
+    assert 0 < len(pieces(cache)) < 15
+    assert our_threads() == []
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn"])
+def test_workers_share_a_pass(context, tok):
+    dataset = MultiFileDataset("c", tok, 16)
+    loader = torch.utils.data.DataLoader(dataset.stream(8, 64), None, num_workers=2, multiprocessing_context=context)
+    if context == "spawn":  # a spawned worker does not inherit the tiny pieces
+        dataset.prepare()
+    assert head(loader, 600) == head(MultiFileDataset("c", tok, 16).stream(8, 64), 600)
+
+
+def test_an_error_in_the_background_stops_the_stream_before_its_rows_are_due(tok, monkeypatch):
+    def serve(error, message):
+        served = 0
+        with pytest.raises(error, match=message):
+            for served, _ in enumerate(MultiFileDataset("c", tok, 2).stream(2, 2)):  # noqa: B007
+                for thread in our_threads():
+                    thread.join()
+        assert served < 40
+        assert our_threads() == []
+
+    def fsync(descriptor, calls=itertools.count()):  # noqa: B008
+        if next(calls) > 20:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fsync)
+        serve(OSError, "No space left")
+    write("c/z.jsonl", "broken")
+    serve(BadRecordError, "z.jsonl, line 1")
+
+
+ENDING = """
+import atexit, multiprocessing, sys, threading, time
+atexit.register(lambda: print("left", [t.name for t in threading.enumerate() if t.name == "hf_multifile"],
+                              multiprocessing.active_children(), flush=True))
+from helpers import SlowTokenizer
+from hf_multifile import MultiFileDataset
+from hf_multifile.reading import slicing
+
+slicing.PART_BYTES = 90_000
+stream = iter(MultiFileDataset("big.jsonl", SlowTokenizer(2e-5), 16, num_proc=2).stream(4, 8))
+next(stream)
+print("started", len(multiprocessing.active_children()), flush=True)
+time.sleep(float(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("interrupt", [False, True])
+def test_ctrl_c_and_exit_leave_nothing_behind(interrupt, cache):
+    write("big.jsonl", jsonl(documents(6000, 400)))
+    command = [sys.executable, write("script.py", ENDING), str(60 * interrupt)]
+    with subprocess.Popen(
+        command, env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, start_new_session=True
+    ) as child:
+        assert child.stdout.readline() == b"started 2\n"
+        if interrupt:
+            os.killpg(child.pid, signal.SIGINT)
+        assert child.stdout.read() == b"left [] []\n"
+    assert bool(child.returncode) == interrupt
+    with pytest.raises(ProcessLookupError):
+        os.killpg(child.pid, 0)
+    assert 0 < len(pieces(cache)) < 30
+    assert list(cache.rglob("*.tmp")) == []
+
+
+def test_what_cannot_stream(tok):
+    with pytest.raises(ValueError, match='"concat" for a stream'):
+        MultiFileDataset("c", tok, 16, chunking="pack").stream()
+    with pytest.raises(ValueError, match="cannot stream"):
+        MultiFileDataset("c", tok, 16).train_test_split(0.1)["train"].stream()
+    with pytest.raises(ValueError, match="too few for one row"):
+        head(MultiFileDataset("c", tok, 10**6).stream(), 1)

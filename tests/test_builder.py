@@ -1,0 +1,81 @@
+import datasets
+import pytest
+from helpers import documents, jsonl, number_tokenizer, pieces, python, rows, write, write_pairs
+
+from hf_multifile import MultiFileBuilder, MultiFileDataset, MultiFilePairDataset, to_hf_dataset
+
+
+@pytest.fixture(autouse=True)
+def files():
+    write("c/p2.jsonl", jsonl(documents(200)))
+    write("c/p10.jsonl", jsonl(documents(200, seed=1)))
+
+
+def load(**options):
+    return datasets.load_dataset("hf_multifile", cache_dir="../arrow", **options)
+
+
+def ids(dataset, key="input_ids"):
+    return [row[key] for row in dataset]
+
+
+@pytest.mark.parametrize("how", [{}, {"streaming": True}, {"num_proc": 2}])
+def test_the_same_rows_in_the_same_order_from_the_same_cache(how, tok, cache):
+    splits = {"train": ["c/*.jsonl", "c/p2.jsonl"], "test": ["c/p10.jsonl", "c/p2.jsonl"]}
+    expected = {name: MultiFileDataset(files, tok, 8, overlap=2) for name, files in splits.items()}
+    expected = {name: (rows(dataset), rows(dataset, "labels")) for name, dataset in expected.items()}
+    before = pieces(cache)
+    loaded = load(data_files=splits, tokenizer=tok, block_size=8, overlap=2, **how)
+    assert {name: (ids(split), ids(split, "labels")) for name, split in loaded.items()} == expected
+    assert pieces(cache) == before
+
+
+def test_an_edited_file_and_a_retrained_tokenizer_are_noticed(tok):
+    def first():
+        return ids(load(data_files="a.txt", tokenizer="tok", block_size=3, split="train"))
+
+    tok.save_pretrained("tok")
+    write("a.txt", "5 60")
+    assert first() == [[5, 60, 1]]
+    write("a.txt", "5 70")
+    assert first() == [[5, 70, 1]]
+    number_tokenizer(size=50).save_pretrained("tok")
+    assert first() == [[5, 3, 1]]
+
+
+def test_it_refuses_to_run_without_data_files(tok):
+    with pytest.raises(ValueError, match="needs data_files"):
+        load(tokenizer=tok, block_size=8)
+    expected = rows(MultiFileDataset("c", tok, 8))
+    assert ids(load(data_dir="c", tokenizer=tok, block_size=8, split="train")) == expected
+    assert ids(load(data_dir="c", data_files="*.jsonl", tokenizer=tok, block_size=8, split="train")) == expected
+
+
+def test_pairs_and_packed_rows(tok):
+    pairs = write_pairs("p.tsv", 9)
+    loaded = load(data_files="p.tsv", tokenizer=tok, max_length=20, split="train")
+    assert list(zip(ids(loaded), ids(loaded, "labels"), strict=True)) == pairs
+    assert ids(to_hf_dataset(MultiFilePairDataset("p.tsv", tok, 20), streaming=True, cache_dir="arrow")) == ids(loaded)
+    write("a.jsonl", jsonl([[5, 6, 7], [8]]))
+    assert ids(load(data_files="a.jsonl", tokenizer=tok, block_size=8, chunking="pack")["train"], "seq_lengths") == [
+        [4, 2]
+    ]
+
+
+def test_the_class_takes_folders(tok):
+    builder = MultiFileBuilder("c", tokenizer=tok, block_size=8, cache_dir="arrow")
+    builder.download_and_prepare()
+    assert ids(builder.as_dataset("train")) == rows(MultiFileDataset("c", tok, 8))
+
+
+def test_importing_works_without_the_private_table():
+    script = """
+import datasets.packaged_modules
+del datasets.packaged_modules._PACKAGED_DATASETS_MODULES
+from helpers import number_tokenizer
+from hf_multifile import MultiFileBuilder
+builder = MultiFileBuilder("a.txt", tokenizer=number_tokenizer(), block_size=2, cache_dir="arrow")
+print(next(iter(builder.as_streaming_dataset("train")))["input_ids"])
+"""
+    write("a.txt", "5")
+    assert python("-c", script) == "[5, 1]\n"

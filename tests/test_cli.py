@@ -1,0 +1,70 @@
+import json
+import os
+
+import pytest
+from helpers import arguments, documents, jsonl, pieces, tiny_model, write, write_pairs
+
+from hf_multifile import Batching, MultiFileDataset, MultiFileTrainer
+from hf_multifile.cli import main
+
+DATA = "--tokenizer tok --train_data_files a.jsonl --block_size 32 --chunking split"
+
+
+@pytest.fixture
+def run(tok, capsys):
+    tok.save_pretrained("tok")
+    write("a.jsonl", jsonl([[5, 6], *documents(50)]))
+
+    def run(command, status=0):
+        capsys.readouterr()
+        assert main(command.split()) == status
+        output = capsys.readouterr()
+        return output.err if status else json.loads(output.out) if "--json" in command else output.out
+
+    return run
+
+
+def test_prepare_fills_the_cache_that_training_uses(run, tok):
+    assert run(f"prepare {DATA} --json")["train"]["report"]["files_tokenized"] == 1
+    assert MultiFileDataset("a.jsonl", tok, 8).report.files_tokenized == 0
+
+
+@pytest.mark.parametrize("budget", [None, 40])
+def test_inspect_gives_the_trainers_step_count(run, tok, budget):
+    flags = "--batch_size 4 --gradient_accumulation_steps 3 --epochs 2.5" + f" --max_tokens {budget}" * bool(budget)
+    result = run(f"inspect {DATA} {flags} --json")["train"]
+    dataset, args = MultiFileDataset("a.jsonl", tok, 32, chunking="split"), arguments(accumulation=3, epochs=2.5)
+    trainer = MultiFileTrainer(tiny_model(), args, train_dataset=dataset, batching=Batching(budget))
+    assert result["steps"] == trainer.train().global_step
+    assert sum(bar["rows"] for bar in result["histogram"]) == 51
+    assert result["rows"][0] == {"row": 0, "text": "5 6 </s>", "documents": [{"file": "a.jsonl", "line": 1}]}
+
+
+def test_inspect_as_text(run):
+    output = run(f"inspect {DATA} --row 6 --ranks 2 --batch_size 4 --epochs 1")
+    assert "row 6\n  a.jsonl, line 7\n" in output and "optimizer steps: 7" in output
+    write_pairs("p.tsv", 3)
+    assert "target: " in run("inspect --tokenizer tok --pairs --train_data_files p.tsv --max_length 20")
+
+
+def test_errors_are_one_message(run):
+    assert run(f"inspect {DATA} --row 99", 1).endswith(
+        "hf-multifile: Row 99 is out of range for a dataset of 51 rows.\n"
+    )
+    write("a.jsonl", '{"text": null}')
+    expected = 'hf-multifile: a.jsonl, line 1: "text" is null. Fix the record, or pass on_bad_record="skip".\n'
+    assert run(f"prepare {DATA}", 1).endswith(expected)
+
+
+def test_prune_removes_only_what_is_unused(run, cache):
+    write(cache / "v1" / "notes" / "pieces" / "mine", "keep")
+    run(f"prepare {DATA}")
+    run(f"prepare {DATA.replace('a.jsonl', write('b.txt', '7'))}")
+    assert [(entry["tokenizer"], entry["pieces"]) for entry in run("cache --json")["caches"]] == [("tok", 2)]
+    for path in cache.rglob("*"):
+        os.utime(path, (1, 1))
+    run(f"prepare {DATA}")
+    assert run("cache prune --json")["caches"][0]["pieces"] == 1
+    assert run(f"prepare {DATA} --json")["train"]["report"]["files_tokenized"] == 0
+    assert run("cache prune --older_than 0 --json")["caches"] == []
+    assert [path.name for path in pieces(cache)] == ["mine"]

@@ -1,0 +1,119 @@
+"""The example scripts, as users run them."""
+
+import json
+import runpy
+import shutil
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+from subprocess import run
+
+import pytest
+from helpers import ROOT, T5, documents, jsonl, number_tokenizer, python, text, tiny_model, wrapping_tokenizer, write
+
+COMMON = "--use_cpu --report_to none --disable_tqdm true --output_dir out"
+DATA = "--model_name_or_path model --train_data_files c/*.jsonl --block_size 16"
+
+
+@pytest.fixture
+def example(monkeypatch):
+    def example(name, flags, *more):
+        monkeypatch.setattr(sys, "argv", [name, *f"{COMMON} {flags}".split(), *more])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+    return example
+
+
+def set_up(kind="gpt2"):
+    tiny_model(kind).save_pretrained("model")
+    (wrapping_tokenizer() if kind == "bert" else number_tokenizer()).save_pretrained("model")
+    for part in range(2):
+        write(f"c/{part}.jsonl", jsonl(range(5, 5 + len(ids)) for ids in documents(60, seed=part)))
+
+
+def result(name):
+    return json.loads(Path("out", name).read_text())
+
+
+@pytest.mark.parametrize(
+    "kind, flags",
+    [
+        ("gpt2", "--validation_split_percentage 10 --chunking pack"),
+        ("bert", "--eval_data_files c/1.jsonl --mlm --line_by_line --max_tokens 64 --from_scratch"),
+        ("gpt2", "--eval_data_files c/1.jsonl --streaming --stream_min_pool_size 8 --warmup_steps 2"),
+    ],
+)
+def test_language_modeling_trains_and_resumes(example, kind, flags):
+    set_up(kind)
+    flags = f"{DATA} {flags} --learning_rate 0.01 --eval_strategy epoch --save_steps 15"
+    example("run_language_modeling.py", flags)
+    losses = [log["eval_loss"] for log in result("trainer_state.json")["log_history"] if "eval_loss" in log]
+    assert len(losses) == 3 and losses[0] > losses[2]
+    example("run_language_modeling.py", f"{flags} --resume_from_checkpoint out/checkpoint-15")
+    assert result("eval_results.json")["eval_loss"] == losses[2]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_accelerate_loop_ends_with_its_schedule(ranks):
+    set_up()
+    flags = "--chunking split --max_tokens 50 --gradient_accumulation_steps 3 --num_train_epochs 2.5 --learning_rate 0.01"
+    output = python(ROOT / "examples/accelerate_loop.py", *f"{DATA} {flags} --use_cpu".split(), ranks=ranks)
+    logs = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    assert [log["lr"] for log in logs] == pytest.approx([0.01 * (1 - n / len(logs)) for n in range(logs[0]["of"])])
+    assert logs[-1]["loss"] < logs[0]["loss"]
+
+
+def test_translation_from_scratch(example):
+    sources = [[5 + id_ % 6 for id_ in ids] for ids in documents(400, 3, shortest=2)]
+    write("train.src", "\n".join(map(text, sources)))
+    write("train.tgt", "\n".join(" ".join("abcdef"[id_ - 5] for id_ in ids) for ids in sources))
+    write("vocab.src", "\n".join(["<s>", "<e>", "<unk>", *map(str, range(5, 11))]))
+    write("vocab.tgt", "\n".join(["<unk>", "<e>", "<s>", *"zfedcba"]))
+    write("val.tsv", "5 6 7\ta b c\n")
+    write("test/p1.src", "5 5\n\n10 10\n")
+    flags = (
+        "--source_vocab vocab.src --target_vocab vocab.tgt --d_model 32 --layers 1 --heads 2 --dropout 0 --max_tokens 200 "
+        "--train_data_files train.src --train_target_files train.tgt --eval_data_files val.tsv --warmup_steps 40 "
+        "--lr_scale 0.4 --num_train_epochs 20 --generation_max_length 8 --predict_files test/*.src --logging_steps 41"
+    )
+    example("run_translation.py", flags)
+    history, loss = result("trainer_state.json")["log_history"], result("eval_results.json")["eval_loss"]
+    assert sum("eval_bleu" in log for log in history) == 20
+    assert next(log["learning_rate"] for log in history if "loss" in log) == pytest.approx(0.4 * 32**-0.5 * 40**-0.5)
+    assert Path("out/translations/0-p1.src.txt").read_text() == "a a\n\nf f\n"
+    example("run_translation.py", f"{flags} --resume_from_checkpoint {sorted(Path('out').glob('checkpoint-1??'))[0]}")
+    assert result("eval_results.json")["eval_loss"] == loss
+    shutil.move("out", "model")
+    example("run_translation.py", "--model_name_or_path model --predict_files test/*.src --generation_max_length 8")
+    assert Path("out/translations/0-p1.src.txt").read_text() == "a a\n\nf f\n"
+
+
+def test_translation_fine_tunes(example):
+    write("a.tsv", "The house is very small.\tDas Haus ist sehr klein.\n")
+    flags = f"--model_name_or_path {T5} --train_data_files a.tsv --eval_data_files a.tsv --num_train_epochs 1"
+    example("run_translation.py", f"{flags} --save_strategy no", "--source_prefix", "translate English to German: ")
+    assert result("eval_results.json")["eval_bleu"] == pytest.approx(100)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(source):
+    """The new environment borrows the dependencies, without the .pth file that points at the checkout."""
+    set_up()
+    shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
+    if source == "wheel":
+        python("-m", "build", "--wheel", "--outdir", "dist", "clone")
+        (target,) = Path("dist").glob("*.whl")
+    else:
+        for command in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm test"):
+            run(["git", "-C", "clone", *command.split()], check=True)
+        target = f"git+{Path('clone').resolve().as_uri()}"
+    venv.create("env", symlinks=True)
+    python("-m", "pip", "--python", "env/bin/python", "install", "--no-deps", target)
+    (packages,) = Path("env").glob("lib/*/site-packages")
+    write(packages / "dependencies.pth", sysconfig.get_path("purelib"))
+    shutil.copy("clone/examples/run_language_modeling.py", ".")
+    shutil.rmtree("clone")
+    assert (packages / "hf_multifile/py.typed").exists() and Path("env/bin/hf-multifile").exists()
+    python("run_language_modeling.py", *f"{COMMON} {DATA} --max_steps 2".split(), executable="env/bin/python")
+    assert result("trainer_state.json")["global_step"] == 2

@@ -1,0 +1,134 @@
+import copy
+import gzip
+import random
+import sys
+import threading
+
+import pytest
+from helpers import BERT, GPT2, T5, SlowTokenizer, documents, jsonl, number_tokenizer, real_tokenizer, rows, text, write
+
+from hf_multifile import BadRecordError, MultiFileDataset, tokenizer_from_vocab
+from hf_multifile.tokens import engines
+from hf_multifile.tokens.encoder import Encoder
+
+ENGINES = {
+    GPT2: "fastokens",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "fastokens",
+    "FacebookAI/roberta-base": "fastokens",
+    BERT: "words",
+    T5: "words",
+    "FacebookAI/xlm-roberta-base": "words",
+}
+WORDS = [
+    *("the", "The", "tokenizer's", "unbelievable", "I'll", "x", "3.14", "2024", "snake_case", "(a)", "...", "café"),
+    *(
+        "Привет",
+        "中文没有空格",
+        "，",
+        "。",
+        "日本語",
+        "🙂",
+        "e\u0301",
+        "\u0301\u0308",
+        "\u0600",
+        "\uff9e",
+        "\x7f",
+        "\u0378",
+    ),
+    *("\u200b", "\u2028", "\u00a0", "\x0b", "▁", "a" * 130, "=" * 70, "ΟΔΟΣ", "İ", "\ufb01"),
+]
+GAPS = [" "] * 12 + ["", "", "  ", "\n", "\n\n", "\t", " \n ", " " * 9]
+
+
+def awkward_text(rng, size, extra=()):
+    return "a" + "".join(rng.choice(GAPS) + rng.choice([*WORDS, *extra]) for _ in range(size))
+
+
+def own_ids(files, tokenizer, **options):
+    dataset = MultiFileDataset(files, tokenizer, 10**6, chunking="split", add_eos=False, **options)
+    return rows(dataset), dataset.report.engine
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_ids_equal_the_tokenizers_however_documents_are_cut(name, tiny_pieces):
+    rng, tokenizer = random.Random(name), real_tokenizer(name)
+    texts = [awkward_text(rng, rng.choice([1, 30, 1500]), tokenizer.all_special_tokens[:at]) for at in [0, 0, 0, 4] * 4]
+    for at, item in enumerate(texts):
+        data = item.replace("\n", "\r\n" if at % 3 == 0 else "\n").encode()
+        write(f"{at}.txt.gz", gzip.compress(data)) if at % 2 else write(f"{at}.txt", data)
+    write("z.jsonl", jsonl(texts))
+    tokenizer("a b c d e f", truncation=True, max_length=4)
+    found = own_ids("*", tokenizer, sample_by="document")
+    assert found == (tokenizer(texts * 2)["input_ids"], ENGINES[name])
+
+
+@pytest.mark.parametrize("name", [GPT2, BERT, T5])
+@pytest.mark.parametrize("added", [["snake_case", "Ab.c"], ["the The", "中文"]])
+def test_added_tokens(name, added, tiny_pieces):
+    tokenizer = copy.deepcopy(real_tokenizer(name))
+    item = awkward_text(random.Random(0), 600, [*added, "AB.C"])
+    before = own_ids(write("a.txt", item), tokenizer, sample_by="document")[0]
+    tokenizer.add_tokens(added)
+    assert own_ids("a.txt", tokenizer, sample_by="document")[0] == [tokenizer(item)["input_ids"]] != before
+
+
+@pytest.mark.parametrize("name", [BERT, T5])
+def test_the_word_engine_on_a_sweep_of_code_points(name):
+    points = [*range(0x3100), *range(0xFB00, 0x10000), *range(0x3100, 0xD800, 37), *range(0x10000, sys.maxunicode, 499)]
+    texts = [f"{c}a {c} b{c}\n{c}c{c},{c}" for c in map(chr, points)]
+    encoder = Encoder(real_tokenizer(name), False, 1, threading.Lock(), threading.Event())
+    expected = engines.flatten(real_tokenizer(name)(texts, add_special_tokens=False)["input_ids"])
+    assert engines.equal(encoder.encode(texts, {}), expected)
+    assert encoder.engine.name == "words"
+
+
+def test_split_special_tokens_is_another_tokenizer():
+    tokenizer, item = copy.deepcopy(real_tokenizer(GPT2)), "a <|endoftext|> b"
+    assert own_ids(write("a.txt", item), tokenizer)[0] == [[64, 220, 50256, 275]]
+    tokenizer.split_special_tokens = True
+    assert own_ids("a.txt", tokenizer)[0] == [tokenizer(item)["input_ids"]] != [[64, 220, 50256, 275]]
+
+
+@pytest.mark.parametrize("word, engine", [("Hello", "tokenizer"), ("zebra", "tokenizer"), ("absent", "fastokens")])
+def test_an_engine_that_disagrees_is_not_used(word, engine):
+    """Hello is among the awkward strings; zebra is only in the corpus."""
+    tokenizer = copy.deepcopy(real_tokenizer(GPT2))
+
+    class Rewriting(type(tokenizer)):
+        def __call__(self, text, **options):
+            return super().__call__([item.replace(word, "horse") for item in text], **options)
+
+    tokenizer.__class__ = Rewriting
+    assert own_ids(write("a.txt", "Hello zebra"), tokenizer) == (tokenizer(["Hello zebra"])["input_ids"], engine)
+
+
+def test_a_pure_python_tokenizer_on_several_processes():
+    many = documents(400, 200)
+    assert own_ids(write("a.jsonl", jsonl(many)), SlowTokenizer(), num_proc=2) == (many, "tokenizer")
+    assert own_ids("a.jsonl", SlowTokenizer(offset=1))[0] == [[id_ + 1 for id_ in ids] for ids in many]
+
+
+def test_an_id_over_16_bits_survives():
+    assert own_ids(write("a.txt", text([5, 65539, 65535])), number_tokenizer(size=65540))[0] == [[5, 65539, 65535]]
+
+
+def test_dropout_is_refused():
+    tokenizer = copy.deepcopy(real_tokenizer(GPT2))
+    tokenizer.backend_tokenizer.model.dropout = 0.001
+    with pytest.raises(ValueError, match="cannot be cached"):
+        own_ids(write("a.txt", "a"), tokenizer)
+
+
+def test_a_tokenizer_by_folder(tok):
+    tok.save_pretrained("tok")
+    assert own_ids(write("a.txt", "5 6"), "tok")[0] == [[5, 6]]
+
+
+def test_tokenizer_from_vocab():
+    tokenizer = tokenizer_from_vocab(write("v.txt", "\ufeff<s>\r\n<e>\r\n<unk>\r\ndon't\r\ngo\r\n\r\n"))
+    assert tokenizer("go don't stop")["input_ids"] == [0, 4, 3, 2, 1]
+    assert (tokenizer.pad_token_id, len(tokenizer)) == (5, 6)
+    with pytest.raises(BadRecordError, match="line 5: 'a' is also on line 4"):
+        tokenizer_from_vocab(write("v.txt", "<s>\n<e>\n<unk>\na\na\n"))
+    with pytest.raises(ValueError, match="eos_token="):
+        tokenizer_from_vocab(write("v.txt", "<s>\n</s>\n<unk>\n"))

@@ -1,0 +1,58 @@
+"""Limits on descriptors and memory, each in a process of its own."""
+
+import sys
+
+import pytest
+from helpers import python, write
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's resource limits")
+
+MANY_FILES = """
+import resource, torch
+from helpers import number_tokenizer, pieces, write
+from hf_multifile import MultiFileDataset
+from hf_multifile.reading import slicing
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+    slicing.PART_BYTES = 1500
+    for n in range(2000):
+        write(f"c/{n}.txt", f"{5 + n // 50} {5 + n % 50}")
+    dataset = MultiFileDataset("c", number_tokenizer(), 3, token_cache_dir="cache")
+    assert len(dataset) == 2000 and len(pieces("cache")) > 1000
+    for context in (None, "fork", "spawn"):
+        workers = {"num_workers": 2, "multiprocessing_context": context} if context else {}
+        loader = torch.utils.data.DataLoader(dataset, 50, shuffle=True, collate_fn=dataset.collator(), **workers)
+        served = [row for batch in loader for row in batch["input_ids"].tolist()]
+        assert served != sorted(served) == [[5 + n // 50, 5 + n % 50, 1] for n in range(2000)]
+"""
+
+MEMORY = """
+import re, resource, pytest
+from helpers import GPT2, real_tokenizer, write
+from hf_multifile import BadRecordError, MultiFileDataset
+
+tokenizer = real_tokenizer(GPT2)
+len(MultiFileDataset(write("warm.txt", "a b"), tokenizer, 2))
+used = int(re.search(r"VmData:\\s*(\\d+)", open("/proc/self/status").read())[1]) << 10
+resource.setrlimit(resource.RLIMIT_DATA, (used + (1000 << 20),) * 2)
+
+write("long.txt", b"one two three words " * 2_500_000)
+for sample_by in ("line", "document"):
+    assert MultiFileDataset("long.txt", tokenizer, 1024, sample_by=sample_by, num_proc=2).report.tokens == 10_000_001
+write("long.txt", b"first line\\n" + b"a" * (90 << 20))
+for sample_by, message in (("line", "line 2: the record is over the limit"), ("document", "line 2: .* cut safely")):
+    with pytest.raises(BadRecordError, match=message):
+        len(MultiFileDataset("long.txt", tokenizer, 1024, sample_by=sample_by, num_proc=2))
+write("long.jsonl", b'{"text": "a"}\\n{"text": "' + b"a" * (3 << 20) + b'"}')
+with pytest.raises(BadRecordError, match="long.jsonl, line 2: .* cut safely"):
+    len(MultiFileDataset("long.jsonl", tokenizer, 1024))
+"""
+
+
+def test_2000_files_under_128_descriptors():
+    python(write("script.py", MANY_FILES))
+
+
+def test_long_lines_under_a_memory_cap():
+    python(write("script.py", MEMORY))
