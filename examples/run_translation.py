@@ -55,6 +55,7 @@ def from_scratch(model_args: ModelArguments, args: Seq2SeqTrainingArguments, max
         dropout=model_args.dropout,
         activation_function="relu",
         scale_embedding=True,
+        init_std=model_args.d_model**-0.5,
         share_encoder_decoder_embeddings=model_args.target_vocab is None,
         max_position_embeddings=max(max_length, args.generation_max_length),
         decoder_start_token_id=target.eos_token_id,

@@ -57,7 +57,9 @@ def test_language_modeling_trains_and_resumes(example, kind, flags):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_accelerate_loop_ends_with_its_schedule(ranks):
     set_up()
-    flags = "--chunking split --max_tokens 50 --gradient_accumulation_steps 3 --num_train_epochs 2.5 --learning_rate 0.01"
+    flags = (
+        "--chunking split --max_tokens 50 --gradient_accumulation_steps 3 --num_train_epochs 2.5 --learning_rate 0.01"
+    )
     output = python(ROOT / "examples/accelerate_loop.py", *f"{DATA} {flags} --use_cpu".split(), ranks=ranks)
     logs = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     assert [log["lr"] for log in logs] == pytest.approx([0.01 * (1 - n / len(logs)) for n in range(logs[0]["of"])])

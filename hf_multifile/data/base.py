@@ -149,9 +149,11 @@ class Rows(torch.utils.data.Dataset, abc.ABC):
         return Report(
             sum(len(corpus.files) for corpus in corpora),
             sum(len(corpus.tokenized) for corpus in corpora),
-            int(documents),
+            documents,
             len(self),
-            *(int(count) for count in tally),  # type: ignore[arg-type]
+            tally.served,
+            tally.added,
+            tally.repeated,
             dropped=dropped,
             skipped={reason: sum(corpus.skipped[reason] for corpus in corpora) for reason in sorted(reasons)},
             engine=", ".join(sorted({engine for corpus in corpora for engine in corpus.engines})),

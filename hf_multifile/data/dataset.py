@@ -73,7 +73,7 @@ class MultiFileDataset(Rows):
             return self._report(store.documents, tally, dropped | {"after the last full row": lost})
         rows = np.arange(len(self))
         spans, tally, documents = self._spans(rows), self._tally(rows), self._documents
-        first, last = documents.index(spans.starts), documents.index(spans.stops - 1)
+        first, last = documents.containing(spans.starts), documents.containing(spans.stops - 1)
         if self._options.chunking == "truncate":
             dropped["truncated"] = documents.sizes[first].sum() - tally.served
         elif self._options.chunking == "concat" and self._owns_leftovers:
@@ -82,7 +82,7 @@ class MultiFileDataset(Rows):
         touched = np.count_nonzero(
             np.cumsum(np.bincount(first, minlength=size) - np.bincount(last + 1, minlength=size))
         )
-        return self._report(touched if self._choices else store.documents, tally, dropped)
+        return self._report(int(touched) if self._choices else store.documents, tally, dropped)
 
     def collator(self, *, model: Any = None, pad_to_max_length: bool = False, **options: Any) -> collators.Collator:
         """The collator for these rows. It masks padding by position, and needs no pad token.

@@ -27,13 +27,13 @@ class Documents(NamedTuple):
     sizes: np.ndarray  # its own tokens
     prefix: int
 
-    def index(self, positions: np.ndarray) -> np.ndarray:
+    def containing(self, positions: np.ndarray) -> np.ndarray:
         return np.minimum(np.searchsorted(self.offsets, positions, "right"), len(self.sizes)) - 1
 
     def own_tokens(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """How many tokens of each range are no special tokens."""
         positions = np.stack([starts, stops])
-        index = self.index(positions)
+        index = self.containing(positions)
         inside = np.clip(positions - self.offsets[index] - self.prefix, 0, self.sizes[index])
         before = (np.cumsum(self.sizes) - self.sizes)[index] + inside
         return before[1] - before[0]

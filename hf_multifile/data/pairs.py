@@ -124,7 +124,7 @@ class MultiFilePairDataset(Rows):
         return counts
 
     @cached_property
-    def _left_out(self) -> tuple[np.ndarray, np.ndarray]:
+    def _left_out(self) -> tuple[Any, Any]:
         """Which pairs are dropped as too short, and which as too long."""
         short = (self._sizes < self._options.min_tokens).any(axis=1)
         long = (self._sizes + self._specials > self.max_length).any(axis=1) & ~short

@@ -164,7 +164,7 @@ class Cache:
 
     def prune(self, days: float) -> int:
         """Delete what no dataset has opened for `days`, and what killed jobs left. Returns the bytes freed."""
-        freed, wanted = 0, set()
+        freed, wanted = 0, set[str]()
         for kind in ("memos", "pieces", "locks"):
             for path in list(self.folder.glob(f"{kind}/*")):
                 with contextlib.suppress(FileNotFoundError, orjson.JSONDecodeError):

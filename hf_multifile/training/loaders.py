@@ -37,7 +37,7 @@ class Plan:
 def fixed_plan(rows: int, batch_size: int, ranks: int, seed: int | None, drop_last: bool) -> Plan:
     """Batches of `batch_size` rows, shuffled in constant memory if there is a `seed`. The ranks share the last rows."""
     step = batch_size * ranks
-    width, window = max(_WINDOW // step, 1) * step, {}
+    width, window = max(_WINDOW // step, 1) * step, dict[tuple[int, int], np.ndarray]()
 
     def batch(epoch: int, index: int) -> list[int]:
         start, rank = index // ranks * step, index % ranks

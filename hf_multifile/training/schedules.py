@@ -37,7 +37,7 @@ class Schedule:
 
     def resize(self, steps: int | None, warmup: int | None, fixed: Any) -> list[str]:
         """Set whichever of the two is given, except the `fixed` keywords. Returns what changed."""
-        changes = {}
+        changes: dict[str, str] = {}
         for at, old in enumerate(self.keywords):
             new = dict(old)
             if warmup is not None and "num_warmup_steps" in old:

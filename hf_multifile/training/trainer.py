@@ -47,7 +47,9 @@ class MultiFileTrainerMixin(_Base):
         # Asked now, while only PEFT or torch.compile can have wrapped the model.
         base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
         base = getattr(base, "_orig_mod", base)
-        self._shifts_labels = any(kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in type(base).__mro__)
+        self._shifts_labels = any(
+            kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in type(base).__mro__
+        )
         self._refuse_modes()
         if self._picks_collator and isinstance(self.train_dataset, Rows | RowStream):
             self.data_collator = self.train_dataset.collator(
@@ -122,7 +124,7 @@ class MultiFileTrainerMixin(_Base):
         batches = list(itertools.islice(epoch_iterator, num_batches))
         self._step_weight = None
         if batches and "labels" in batches[0]:
-            total = self.accelerator.reduce(sum(self._targets(batch) for batch in batches).to(device), "sum")
+            total = self.accelerator.reduce(torch.stack(list(map(self._targets, batches))).sum().to(device), "sum")
             # The ranks' gradients are averaged, and the Trainer divides a model's own loss by the number of batches.
             self._step_weight = (
                 self.args.world_size * (1 if self.compute_loss_func else len(batches)) / total.clamp(min=1)
@@ -172,13 +174,13 @@ class MultiFileTrainerMixin(_Base):
         own = {"gather_function": lambda value: value, "label_smoother": self.label_smoother and sums, "_sums": sums}
         own["compute_metrics"] = self.compute_metrics and (lambda prediction: seen.append(prediction) or {})  # type: ignore[func-returns-value]
         saved = {name: getattr(self, name) for name in own}
-        vars(self).update(own)
+        self.__dict__.update(own)
         try:
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
         finally:
-            vars(self).update(saved)
+            self.__dict__.update(saved)
         predictions, labels = in_dataset_order(output.predictions, dealer), in_dataset_order(output.label_ids, dealer)
         metrics = sums.metrics()
         if seen:
@@ -256,8 +258,6 @@ class MultiFileTrainerMixin(_Base):
         }
         for reason in (reason for reason, applies in refused.items() if applies):
             raise ValueError(f"{type(self).__name__} cannot be exact in this mode: {reason}.")
-
-
 
 
 def _lengths(dataset: Any) -> np.ndarray:

@@ -1,0 +1,73 @@
+"""Running one job in a fresh process, with a cold cache, and measuring it."""
+
+import multiprocessing
+import os
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+CORES = len(os.sched_getaffinity(0))
+GPT2 = "openai-community/gpt2"
+Results = dict[str, dict[str, Any]]
+
+
+@dataclass
+class Measured:
+    seconds: float
+    peak_mb: float  # anonymous memory above that at the start; mapped files are the kernel's to drop
+    disk_bytes: int
+    value: Any
+
+
+def in_process(function: Callable[..., Any], *args: Any) -> Any:
+    """Forked, so that imports are not counted; the parent never tokenizes, so no engine is warm."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def measure(job: Callable[..., Any], tokenizer_name: str, *args: Any, repeats: int = 1) -> Measured:
+    """Times `job(empty folder, tokenizer, *args)`. With `repeats`, the run of median time."""
+    runs = [in_process(_measure, job, tokenizer_name, args) for _ in range(repeats)]
+    return sorted(runs, key=lambda run: run.seconds)[repeats // 2]
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
+def _measure(job: Callable[..., Any], tokenizer_name: str, args: tuple) -> Measured:
+    def anonymous() -> int:
+        info = process.memory_info()
+        return info.rss - info.shared
+
+    def watch() -> None:
+        while not done.wait(0.02):
+            samples.append(anonymous())
+
+    tokenizer, process, done = load_tokenizer(tokenizer_name), psutil.Process(), threading.Event()
+    samples = [anonymous()]
+    threading.Thread(target=watch, daemon=True).start()
+    with tempfile.TemporaryDirectory() as folder:
+        seconds, value = timed(job, folder, tokenizer, *args)
+        done.set()
+        size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    return Measured(seconds, (max(samples) - samples[0]) / 1e6, size, value)
+
+
+def timed(function: Callable[..., Any], *args: Any, repeats: int = 1) -> tuple[float, Any]:
+    """The median seconds of `repeats` calls, and the last result."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        value = function(*args)
+        times.append(time.perf_counter() - start)
+    return sorted(times)[repeats // 2], value

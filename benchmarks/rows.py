@@ -1,0 +1,73 @@
+"""Serving, packing and batch planning."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+
+from benchmarks.measure import GPT2, Results, in_process, measure, timed
+from benchmarks.tokenizing import BLOCK
+from hf_multifile import Batching, MultiFileDataset, TokenBatchSampler, to_hf_dataset
+from hf_multifile.data.packing import pack
+
+
+def _serving(folder: str, tokenizer: Any, pattern: str) -> dict[str, float]:
+    def rate(rows: Any, collate: Any) -> float:
+        loader = torch.utils.data.DataLoader(rows, 8, shuffle=True, collate_fn=collate, drop_last=True)
+        seconds, batches = timed(lambda: sum(1 for _ in itertools.islice(loader, 3000)), repeats=5)
+        return batches * 8 * BLOCK / seconds / 1e6
+
+    dataset = MultiFileDataset(pattern, tokenizer, BLOCK, token_cache_dir=folder)
+    own, peer = (
+        rate(dataset, dataset.collator()),
+        rate(to_hf_dataset(dataset, cache_dir=folder).with_format("torch"), None),
+    )
+    return {"M tokens/s": own, "datasets M tokens/s": peer, "x datasets": own / peer}
+
+
+def serving(flags: Any) -> Results:
+    return {"shuffled batches of 8 x 1,024": measure(_serving, GPT2, flags.text).value}
+
+
+def _packing(folder: str, tokenizer: Any, pattern: str) -> dict[str, float]:
+    from trl import pack_dataset
+
+    def own() -> int:
+        return len(dataset._whole_plan().lengths())
+
+    def planning(count: int) -> float:
+        offsets = np.append(0, np.cumsum(np.random.default_rng(0).choice(whole.lengths, count)))
+        return timed(pack, offsets[:-1], offsets[1:], 2048, repeats=7)[0]
+
+    whole = MultiFileDataset(pattern, tokenizer, 10**7, chunking="split", token_cache_dir=folder)
+    documents = to_hf_dataset(whole, cache_dir=folder).select_columns("input_ids")
+    dataset = MultiFileDataset(pattern, tokenizer, 2048, chunking="pack", token_cache_dir=folder)
+    dataset.prepare()
+    seconds, rows = timed(own, repeats=7)
+    result = {"rows": rows, "seconds": seconds}
+    for label, size in ("TRL", 1000), ("TRL in one batch", None):
+        options = {"batch_size": size, "keep_in_memory": True, "load_from_cache_file": False}
+        peer, packed = timed(pack_dataset, documents, 2048, "bfd_split", options, repeats=3)
+        result |= {f"{label} rows": len(packed), f"{label} seconds": peer, f"x {label}": peer / seconds}
+    small, large = planning(100_000), planning(1_000_000)
+    return result | {"100,000 documents seconds": small, "a million seconds": large, "growth": large / small}
+
+
+def packing(flags: Any) -> Results:
+    return {"packing at 2,048": measure(_packing, GPT2, flags.jsonl).value}
+
+
+def _planning(typical: int) -> dict[str, float]:
+    def plan() -> None:
+        sampler.set_epoch(sampler.epoch + 1)
+        next(iter(sampler))
+
+    lengths = np.random.default_rng(0).lognormal(np.log(typical), 0.5, 10**7).astype(np.int64).clip(1, 1024)
+    sampler = TokenBatchSampler(lengths, Batching(4096))
+    seconds, peer = timed(plan, repeats=3)[0], timed(np.argsort, lengths, repeats=3)[0]
+    return {"seconds": seconds, "argsort seconds": peer, "planning / argsort": seconds / peer}
+
+
+def planning(flags: Any) -> Results:
+    return {f"planning 10 million rows of about {size} tokens": in_process(_planning, size) for size in (15, 300)}

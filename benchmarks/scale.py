@@ -1,0 +1,93 @@
+"""What happens to time and memory when the corpus grows tenfold."""
+
+import gzip
+import shutil
+import string
+import struct
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measure import GPT2, Results, in_process, measure, timed
+from benchmarks.tokenizing import BLOCK, ours, read_all
+from hf_multifile import MultiFileDataset, MultiFileTrainer
+from hf_multifile.tokens import pieces
+from hf_multifile.tokens.cache import Run
+
+FILES_PER_COPY = 8
+
+
+def _write_copies(pattern: str, folder: Path, copies: int) -> None:
+    """Each copy has its digits rotated and is cut elsewhere, so no part of it is in the cache already."""
+    corpus = read_all(pattern)
+    (folder / "many").mkdir(parents=True)
+    with open(folder / "one.txt", "wb") as one:
+        for copy in range(copies):
+            digits = bytes.maketrans(string.digits.encode(), (string.digits[copy:] + string.digits[:copy]).encode())
+            turned, step = corpus[1000 * copy :] + corpus[: 1000 * copy], len(corpus) // FILES_PER_COPY + 1
+            for number in range(FILES_PER_COPY):
+                data = turned[number * step : (number + 1) * step].encode().translate(digits)
+                one.write(data)
+                (folder / "many" / f"{copy}-{number}.txt").write_bytes(data)
+    with open(folder / "one.txt", "rb") as one, gzip.open(folder / "one.txt.gz", "wb", compresslevel=1) as zipped:
+        shutil.copyfileobj(one, zipped)
+
+
+def _warm_open(folder: str, tokenizer: Any, pattern: str) -> float:
+    ours(folder, tokenizer, pattern)
+    return timed(ours, folder, tokenizer, pattern, repeats=9)[0]
+
+
+def _first_batch(folder: str, tokenizer: Any, pattern: str) -> float:
+    def first() -> Any:
+        return stream.collator()([next(rows) for _ in range(8)])
+
+    stream = MultiFileDataset(pattern, tokenizer, BLOCK, token_cache_dir=folder).stream()
+    rows = iter(stream)
+    seconds = timed(first)[0]
+    rows.close()
+    return seconds
+
+
+def tenfold(flags: Any) -> Results:
+    results: Results = {}
+    with tempfile.TemporaryDirectory() as name:
+        folders = [Path(name, "small"), Path(name, "large")]
+        for folder, copies in zip(folders, (1, 10), strict=True):
+            in_process(_write_copies, flags.text, folder, copies)
+        for label, pattern in ("many files", "many/*.txt"), ("one file", "one.txt"), ("one gzip file", "one.txt.gz"):
+            patterns = [f"{folder}/{pattern}" for folder in folders]
+            cold = [measure(ours, GPT2, each, repeats=3) for each in patterns]
+            figures = {
+                "seconds": [run.seconds for run in cold],
+                "peak MB": [run.peak_mb for run in cold],
+                "warm open seconds": [measure(_warm_open, GPT2, each).value for each in patterns],
+                "first batch seconds": [measure(_first_batch, GPT2, each, repeats=3).value for each in patterns],
+            }
+            results[f"tenfold, {label}"] = {key: [*pair, pair[1] / pair[0]] for key, pair in figures.items()}
+    return results
+
+
+def _billion_rows(folder: str, tokenizer: Any) -> dict[str, float]:
+    """A real dataset whose store is swapped for sparse pieces."""
+    from transformers import GPT2Config, GPT2LMHeadModel, TrainingArguments
+
+    Path(folder, "a.txt").write_text("a b c d e f g h")
+    dataset = MultiFileDataset(f"{folder}/a.txt", tokenizer, 8, token_cache_dir=folder)
+    dataset._corpus.finish()
+    store, size = dataset._corpus.store, 2 * 10**9
+    for number in range(4):
+        with open(store.cache.piece_path(str(number)), "wb") as file:
+            file.write(pieces.header(2, size, 1, 0, 2) + struct.pack("<3I", 0, size, 1))
+            file.seek(2 * size, 1)
+            file.write(b"{}")
+            store.append([list(Run(str(number), file.tell(), 0, 1, size, 0, 0, False, False))], 0, 0, [[0, "", 0, 1]])
+    model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=4, n_head=1))
+    args = TrainingArguments(folder, max_steps=1, save_strategy="no", report_to=[], disable_tqdm=True, use_cpu=True)
+    trainer = MultiFileTrainer(model, args, train_dataset=dataset)
+    return {"rows": len(dataset), "first step seconds": timed(trainer.train)[0]}
+
+
+def billion(flags: Any) -> Results:
+    run = measure(_billion_rows, GPT2)
+    return {"a billion rows": run.value | {"peak MB": run.peak_mb}}

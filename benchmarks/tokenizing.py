@@ -1,0 +1,136 @@
+"""Cold tokenizing, against the datasets recipe, datatrove and a bare engine loop."""
+
+import glob
+import itertools
+import os
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import datasets
+import fastokens._native
+
+from benchmarks.measure import CORES, GPT2, Results, in_process, load_tokenizer, measure, timed
+from hf_multifile import MultiFileDataset
+
+BLOCK = 1024
+OTHER_TOKENIZERS = {
+    "BERT": "google-bert/bert-base-uncased",
+    "T5": "google-t5/t5-small",
+    "XLM-R": "FacebookAI/xlm-roberta-base",
+}
+
+
+def ours(folder: str, tokenizer: Any, pattern: str, by_line: bool = False) -> int:
+    options = {"chunking": "truncate"} if by_line else {}
+    return MultiFileDataset(pattern, tokenizer, BLOCK, token_cache_dir=folder, **options).prepare().tokens
+
+
+def recipe(folder: str, tokenizer: Any, pattern: str, by_line: bool = False) -> datasets.Dataset:
+    """What run_clm.py and run_mlm.py do, on every core."""
+
+    def tokenize(batch: dict) -> dict:
+        if by_line:
+            return tokenizer([line for line in batch["text"] if line.strip()], truncation=True, max_length=BLOCK)
+        return tokenizer(batch["text"], verbose=False)
+
+    def group(batch: dict) -> dict:
+        joined = {key: list(itertools.chain(*rows)) for key, rows in batch.items()}
+        starts = range(0, len(joined["input_ids"]) - BLOCK + 1, BLOCK)
+        blocks = {key: [values[start : start + BLOCK] for start in starts] for key, values in joined.items()}
+        return blocks | {"labels": blocks["input_ids"]}
+
+    kind, options = ("json", {}) if pattern.endswith("jsonl") else ("text", {"keep_linebreaks": not by_line})
+    raw = datasets.load_dataset(kind, data_files=pattern, split="train", cache_dir=folder, num_proc=CORES, **options)
+    tokens = raw.map(tokenize, batched=True, num_proc=CORES, remove_columns=raw.column_names)
+    return tokens if by_line else tokens.map(group, batched=True, num_proc=CORES)
+
+
+def _recipe(*args: Any) -> int:
+    return len(recipe(*args))
+
+
+def bare_loop(folder: str, tokenizer: Any, pattern: str) -> int:
+    """The limit: load fastokens, read, and encode 32 KB cuts. Its ids are wrong at the cuts, and it keeps none."""
+
+    def batches() -> Iterator[list[str]]:
+        for path in sorted(glob.glob(pattern, recursive=True)):
+            with open(path, encoding="utf-8") as file:
+                while text := file.read(8 << 20):
+                    yield [text[start : start + (32 << 10)] for start in range(0, len(text), 32 << 10)]
+
+    definition = tokenizer.backend_tokenizer.to_str()
+    engine = fastokens._native.Tokenizer.from_json_str(definition)
+    with ThreadPoolExecutor(CORES) as pool:
+        return sum(pool.map(lambda texts: len(engine.encode_batch_flat(texts)[0]) // 4, batches()))
+
+
+def datatrove(folder: str, tokenizer: Any, pattern: str) -> None:
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+    from datatrove.utils.logging import logger
+
+    logger.disable("datatrove")
+    tokenizer.backend_tokenizer.save(f"{folder}/tokenizer.json")
+    reader = JsonlReader(os.path.dirname(pattern), glob_pattern=os.path.basename(pattern))
+    writer = DocumentTokenizer(
+        f"{folder}/out", f"{folder}/tokenizer.json", eos_token=tokenizer.eos_token, shuffle_documents=False
+    )
+    LocalPipelineExecutor([reader, writer], CORES, CORES, f"{folder}/logs", start_method="fork").run()
+
+
+def compare(name: str, pattern: str, by_line: bool = False, **more_peers: Any) -> dict[str, Any]:
+    size = sum(map(os.path.getsize, glob.glob(pattern, recursive=True))) / 1e6
+    own = measure(ours, name, pattern, by_line, repeats=5)
+    result = {"MB": size, "seconds": own.seconds, "peak MB": own.peak_mb, "bytes a token": own.disk_bytes / own.value}
+    for peer, job in more_peers.items():
+        seconds = measure(job, name, pattern, repeats=5 if job is bare_loop else 1).seconds
+        result |= {f"{peer} seconds": seconds, f"x {peer}": seconds / own.seconds}
+    seconds = measure(_recipe, name, pattern, by_line).seconds
+    return result | {"recipe seconds": seconds, "x recipe": seconds / own.seconds}
+
+
+def text(flags: Any) -> Results:
+    names = {"GPT-2": GPT2, "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+    return {f"text, {label}": compare(name, flags.text, **{"bare loop": bare_loop}) for label, name in names.items()}
+
+
+def jsonl(flags: Any) -> Results:
+    return {"JSONL, GPT-2": compare(GPT2, flags.jsonl, datatrove=datatrove)}
+
+
+def lines(flags: Any) -> Results:
+    return {"line by line, GPT-2": compare(GPT2, flags.text, by_line=True)}
+
+
+def tokenizers(flags: Any) -> Results:
+    return {f"text, {label}": compare(name, flags.text) for label, name in OTHER_TOKENIZERS.items()}
+
+
+def read_all(pattern: str) -> str:
+    return "".join(Path(path).read_text("utf-8") for path in sorted(glob.glob(pattern, recursive=True)))
+
+
+def _write_small_files(pattern: str, folder: str) -> None:
+    corpus = read_all(pattern)
+    for number, start in enumerate(range(0, len(corpus), 5000)[:20_000]):
+        Path(folder, f"{number}.txt").write_text(corpus[start : start + 5000], "utf-8")
+
+
+def _warm_open(pattern: str) -> dict[str, float]:
+    tokenizer = load_tokenizer(GPT2)
+    with tempfile.TemporaryDirectory() as cache:
+        ours(cache, tokenizer, pattern)
+        warm = timed(ours, cache, tokenizer, pattern, repeats=9)[0]
+    listing = timed(lambda: list(map(os.stat, glob.glob(pattern))), repeats=9)[0]
+    return {"warm open seconds": warm, "list and stat seconds": listing, "warm open / list and stat": warm / listing}
+
+
+def small_files(flags: Any) -> Results:
+    with tempfile.TemporaryDirectory() as folder:
+        in_process(_write_small_files, flags.text, folder)
+        pattern = f"{folder}/*.txt"
+        return {"files of 5 KB, GPT-2": compare(GPT2, pattern) | in_process(_warm_open, pattern)}
