@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import Any
 
 import datasets
-import fastokens._native
 
 from benchmarks.measure import CORES, GPT2, Results, in_process, load_tokenizer, measure, timed
 from hf_multifile import MultiFileDataset
+from hf_multifile.tokens.definition import backend_json
+from hf_multifile.tokens.engines import Fastokens
 
 BLOCK = 1024
 OTHER_TOKENIZERS = {
@@ -61,8 +62,7 @@ def bare_loop(folder: str, tokenizer: Any, pattern: str) -> int:
                 while text := file.read(8 << 20):
                     yield [text[start : start + (32 << 10)] for start in range(0, len(text), 32 << 10)]
 
-    definition = tokenizer.backend_tokenizer.to_str()
-    engine = fastokens._native.Tokenizer.from_json_str(definition)
+    engine = Fastokens(*backend_json(tokenizer), False).backend
     with ThreadPoolExecutor(CORES) as pool:
         return sum(pool.map(lambda texts: len(engine.encode_batch_flat(texts)[0]) // 4, batches()))
 

@@ -1,6 +1,7 @@
 """From items to batches. Padding is masked by position, so a pad id that equals EOS hides no label."""
 
 import copy
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +18,20 @@ Items = Sequence[Mapping[str, Any]]
 _KEEP_COLUMNS = "Set remove_unused_columns=False, or use MultiFileTrainer."
 
 
+class StackedItems(list):
+    """Items that are the rows of whole arrays, so that a collator need not join them again."""
+
+    def __init__(self, ids: np.ndarray, labels: np.ndarray) -> None:
+        whole = self.whole = {"input_ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}
+        self.views = {key: tensor.unbind() for key, tensor in whole.items()}
+        self.extend([{"input_ids": a, "labels": b} for a, b in zip(*self.views.values(), strict=True)])
+
+    def joined(self, key: str, rows: list[Any]) -> torch.Tensor | None:
+        """The array of `rows`, unless someone has swapped one of them."""
+        views = self.views.get(key, ())
+        return self.whole[key] if len(views) == len(rows) and all(map(operator.is_, rows, views)) else None
+
+
 @dataclass(kw_only=True)
 class Collator:
     pad_id: int
@@ -24,32 +39,28 @@ class Collator:
     pad_to_multiple_of: int | None = None
 
     def __call__(self, items: Items) -> dict[str, Any]:
-        ids = self._pad(items, "input_ids", self.pad_id)
-        batch = {"input_ids": ids, "attention_mask": _filled(items, ids.shape[1])}
+        ids, filled = self._pad(items, "input_ids", self.pad_id)
+        mask = torch.ones_like(ids) if filled is None else torch.from_numpy(filled.astype(np.int64))
+        batch = {"input_ids": ids, "attention_mask": mask}
         if "labels" in items[0]:
-            batch["labels"] = self._pad(items, "labels", -100)
+            batch["labels"] = self._pad(items, "labels", -100)[0]
         return batch
 
-    def _pad(self, items: Items, key: str, value: int) -> torch.Tensor:
+    def _pad(self, items: Items, key: str, value: int) -> tuple[torch.Tensor, np.ndarray | None]:
+        """The padded rows, and which places are not padding; None if all."""
         rows, multiple = [item[key] for item in items], self.pad_to_multiple_of or 1
+        whole = items.joined(key, rows) if isinstance(items, StackedItems) else None
+        if whole is not None and multiple == 1 and self.pad_to <= whole.shape[1]:
+            return whole, None
         if not isinstance(rows[0], torch.Tensor):  # rows of a datasets.Dataset
             rows = [torch.tensor(row, dtype=torch.int64) for row in rows]
-        sizes = [row.numel() for row in rows]
+        sizes, flat = list(map(torch.Tensor.numel, rows)), torch.cat(rows)
         width = -(-max(self.pad_to, *sizes) // multiple) * multiple
         if min(sizes) == width:
-            return torch.stack(rows)
-        padded = np.full((len(rows), width), value, np.int64)
-        padded[np.arange(width) < np.array(sizes)[:, None]] = torch.cat(rows).numpy()
-        return torch.from_numpy(padded)
-
-
-def _filled(items: Items, width: int) -> torch.Tensor:
-    mask = np.ones((len(items), width), np.int64)
-    for at, item in enumerate(items):
-        row = item["input_ids"]
-        if (size := row.numel() if isinstance(row, torch.Tensor) else len(row)) < width:
-            mask[at, size:] = 0
-    return torch.from_numpy(mask)
+            return flat.view(-1, width), None
+        padded, filled = np.full((len(rows), width), value, np.int64), np.arange(width) < np.array(sizes)[:, None]
+        padded[filled] = flat.numpy()
+        return torch.from_numpy(padded), filled
 
 
 @dataclass(kw_only=True)
@@ -74,7 +85,7 @@ class MaskingCollator(Collator):
         batch, specials = super().__call__(items), self.specials
         ids, filled = batch["input_ids"].numpy(), batch["attention_mask"].numpy()
         if "special_tokens_mask" in items[0]:
-            free = self._pad(items, "special_tokens_mask", 1).numpy() == 0
+            free = self._pad(items, "special_tokens_mask", 1)[0].numpy() == 0
         elif self.has_context:
             raise ValueError(f"The Trainer removed special_tokens_mask, which marks the overlap. {_KEEP_COLUMNS}")
         else:  # the stock Trainer removes what the model does not take
@@ -126,7 +137,7 @@ class PackedCollator(Collator):
         fills = {"input_ids": self.pad_id, "labels": -100, "position_ids": -1}
         if self.flatten:
             items = [{key: torch.cat([torch.as_tensor(item[key]) for item in items]) for key in fills}]
-        batch = {key: self._pad(items, key, fill) for key, fill in fills.items()}
+        batch = {key: self._pad(items, key, fill)[0] for key, fill in fills.items()}
         padding = batch["position_ids"] < 0  # it becomes a document of its own
         batch["position_ids"] = torch.where(padding, padding.cumsum(1) - 1, batch["position_ids"])
         return {**batch, "use_cache": False}

@@ -54,35 +54,53 @@ class MultiFileDataset(Rows):
     def __len__(self) -> int:
         return self._size
 
+    def __getitems__(self, rows: list[int]) -> list[Item]:
+        """A DataLoader's way in. Full causal rows are read into one array, which takes half the time."""
+        plan = self._plan
+        usual = isinstance(plan, Blocks) and not (plan.overlap or self._options.mlm)
+        # A subclass that changes the items must see each of them.
+        if not (
+            usual
+            and type(self).__getitem__ is Rows.__getitem__
+            and rows
+            and 0 <= min(rows) <= max(rows) < self._size - 1
+        ):
+            return [self[row] for row in rows]
+        ids = np.empty((len(rows), self.block_size), np.int64)
+        self._layout.read_into(ids, [int(row) * self.block_size for row in rows])
+        labels = ids.copy()
+        labels[:, 0] = -100
+        return collators.StackedItems(ids, labels)
+
     @cached_property
     def lengths(self) -> np.ndarray:
         """The length of every row. No token is read."""
         if self._options.mlm:
-            return self._spans(np.arange(len(self))).lengths() + self.block_size - self._width
+            return self._spans(np.arange(len(self))).lengths() + (self.block_size - self._width)
         return self._plan.lengths()
 
     @property
     def report(self) -> Report:
         """What became of every token. It prints as a table."""
-        plan, layout, store = self._plan, self._layout, self._corpus.store
-        dropped = {"in documents under min_tokens": store.tokens - layout.tokens} if self._owns_leftovers else {}
-        if isinstance(plan, Blocks) and not self._options.mlm:  # in constant time and memory
-            lost, stop = self._remainder(plan)
-            repeated = (plan.rows - 1) * plan.overlap
-            tally = Tally(layout.tokens - lost, stop - (layout.tokens - lost), repeated)
-            return self._report(store.documents, tally, dropped | {"after the last full row": lost})
-        rows = np.arange(len(self))
-        spans, tally, documents = self._spans(rows), self._tally(rows), self._documents
-        first, last = documents.containing(spans.starts), documents.containing(spans.stops - 1)
-        if self._options.chunking == "truncate":
-            dropped["truncated"] = documents.sizes[first].sum() - tally.served
-        elif self._options.chunking == "concat" and self._owns_leftovers:
-            dropped["after the last full row"] = self._remainder(self._blocks())[0]
-        size = len(documents.sizes) + 1
-        touched = np.count_nonzero(
-            np.cumsum(np.bincount(first, minlength=size) - np.bincount(last + 1, minlength=size))
-        )
-        return self._report(int(touched) if self._choices else store.documents, tally, dropped)
+        plan, layout, options = self._plan, self._layout, self._options
+        documents, dropped = self._corpus.store.documents, {}
+        if self._owns_leftovers:
+            dropped["in documents under min_tokens"] = self._corpus.store.tokens - layout.tokens
+            dropped["after the last full row"] = self._remainder() if options.chunking == "concat" else 0
+        if self._choices or (options.mlm and options.chunking == "concat"):
+            rows = np.arange(len(self))
+            tally, touched = self._tally(rows), self._documents.touched(*self._spans(rows)[:2])
+            if options.chunking == "truncate":
+                dropped["truncated"] = self._documents.sizes[touched].sum() - tally.served
+            return self._report(int(touched.sum()) if self._choices else documents, tally, dropped)
+        # The rest needs no look at each row; for concat, none at each document either.
+        if options.chunking == "truncate":
+            room = max(self._width - len(layout.frame.prefix), 0)
+            dropped["truncated"] = int(np.maximum(self._documents.sizes - room, 0).sum())
+        served = self._corpus.store.tokens - sum(dropped.values())
+        repeated = (plan.rows - 1) * plan.overlap if isinstance(plan, Blocks) else int(plan.context.sum())
+        total = plan.end + repeated if isinstance(plan, Blocks) else int(self.lengths.sum())
+        return self._report(documents, Tally(served, total - served - repeated, repeated), dropped)
 
     def collator(self, *, model: Any = None, pad_to_max_length: bool = False, **options: Any) -> collators.Collator:
         """The collator for these rows. It masks padding by position, and needs no pad token.
@@ -192,10 +210,10 @@ class MultiFileDataset(Rows):
         spans = self._plan.take(rows)
         return plans.trim_separators(spans, self._documents.offsets) if self._separator else spans
 
-    def _remainder(self, blocks: Blocks) -> tuple[int, int]:
-        """The documents' tokens after the last row, and where that row ends."""
-        stop, added = blocks.row(blocks.rows - 1)[0][1], list[int]()
-        return len(self._layout.read(stop, blocks.length, added)) - len(added), stop
+    def _remainder(self) -> int:
+        """The documents' tokens after the last concat row."""
+        blocks, added = self._blocks(), list[int]()
+        return len(self._layout.read(blocks.end, blocks.length, added)) - len(added)
 
     def _item(self, row: int) -> Item:
         return self._read(self._plan.row(row))

@@ -30,6 +30,13 @@ class Documents(NamedTuple):
     def containing(self, positions: np.ndarray) -> np.ndarray:
         return np.minimum(np.searchsorted(self.offsets, positions, "right"), len(self.sizes)) - 1
 
+    def touched(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """For each document, whether some range holds part of it."""
+        size = len(self.offsets)
+        enters = np.bincount(self.containing(starts), minlength=size)
+        leaves = np.bincount(self.containing(stops - 1) + 1, minlength=size)
+        return np.cumsum(enters - leaves)[:-1] > 0
+
     def own_tokens(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """How many tokens of each range are no special tokens."""
         positions = np.stack([starts, stops])
@@ -110,9 +117,27 @@ class Layout:
 
     def read(self, start: int, stop: int, added: list[int] | None = None) -> np.ndarray:
         """Stream positions `start` to `stop` as int64. `added` receives the places of the special tokens."""
-        ids, suffix = np.empty(stop - start, np.int64), self.frame.suffix
-        size = len(ids)
-        for (tokens, starts, _, prefix), _, entry, begin, end in self._entries(start, stop):
+        ids = np.empty(stop - start, np.int64)
+        self._fill(ids, start, added)
+        return ids
+
+    def read_into(self, rows: np.ndarray, starts: list[int]) -> None:
+        """Fill each of `rows` from its start in the stream."""
+        run_offsets, tables, size = self.run_offsets, self._tables, rows.shape[1]
+        for row, start in enumerate(starts):
+            index = bisect_right(run_offsets, start) - 1
+            tokens, entry_starts, offsets, prefix = tables.get(index) or self._table(index)
+            entry = bisect_right(offsets, start - run_offsets[index]) - 1
+            skip = start - run_offsets[index] - offsets[entry] - len(prefix)
+            first = entry_starts[entry] + skip
+            if skip >= 0 and first + size <= entry_starts[entry + 1]:  # within one document, as most rows of long ones
+                rows[row] = tokens[first : first + size]
+            else:
+                self._fill(rows[row], start, None)
+
+    def _fill(self, ids: np.ndarray, start: int, added: list[int] | None) -> None:
+        size, suffix = len(ids), self.frame.suffix
+        for (tokens, starts, _, prefix), _, entry, begin, end in self._entries(start, start + size):
             first = starts[entry]
             body = begin + len(prefix)
             tail = body + starts[entry + 1] - first
@@ -124,7 +149,6 @@ class Layout:
                     ids[at] = prefix[at - begin] if at < body else suffix[at - tail]
                     if added is not None:
                         added.append(at)
-        return ids
 
     def entries(self, start: int, stop: int) -> list[int]:
         """An entry of the store for each document in a range."""

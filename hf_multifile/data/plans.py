@@ -48,6 +48,10 @@ class Blocks(NamedTuple):
             return int(self.length > 0 and not self.drop_remainder)
         return (self.length - self.width + (0 if self.drop_remainder else stride - 1)) // stride + 1
 
+    @property
+    def end(self) -> int:
+        return self.row(self.rows - 1)[0][1]
+
     def row(self, row: int) -> list[tuple[int, int, int]]:
         start = row * (self.width - self.overlap)
         return [(start, min(start + self.width, self.length), self.overlap if row else 0)]

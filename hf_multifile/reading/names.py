@@ -16,7 +16,7 @@ CODECS = {"gz": "gz", "gzip": "gz", "bz2": "bz2", "xz": "xz", "zst": "zst", "zst
 _SHORT_TARS = {"tgz": "gz", "tbz2": "bz2", "txz": "xz", "tzst": "zst"}
 # The JSON files are the metadata that `datasets.save_to_disk` writes beside its Arrow files.
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|copying)([.-].*)?|(dataset_info|dataset_dict|state)\.json", re.IGNORECASE)
-_DIGITS = re.compile(r"([0-9]+)")
+_DIGITS = re.compile(r"0*([0-9]+)")
 
 
 def format_and_codec(name: str) -> tuple[str | None, str | None]:
@@ -29,11 +29,9 @@ def format_and_codec(name: str) -> tuple[str | None, str | None]:
     return FORMATS.get(extension) if stem else None, None
 
 
-def natural_key(name: str) -> tuple[list, str]:
-    """Sorts p2 before p10, and the same on every machine and locale."""
-    words: list = _DIGITS.split(name)
-    words[1::2] = map(int, words[1::2])
-    return words, name
+def natural_key(name: str) -> str:
+    """Sorts p2 before p10, and the same on every machine and locale. A number sorts by its length, then its digits."""
+    return _DIGITS.sub(lambda number: f"\1{chr(len(number[1]))}{number[1]}", name) + "\0" + name
 
 
 def natural_order(names: Iterable[str]) -> list[str]:

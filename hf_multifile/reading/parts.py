@@ -210,4 +210,4 @@ def _gather(numbered: tables.Numbered, name: str, columns: Sequence[str]) -> Ite
 
 
 def _content(records: Records) -> bytes:
-    return orjson.dumps([records.columns, records.lines])
+    return orjson.dumps([records.columns, records.lines.tolist()])

@@ -1,5 +1,6 @@
 """Records: picking their columns, checking their text, and counting those that are left out."""
 
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -25,7 +26,7 @@ class Records:
     """The usable records of one part of a file, as one list of texts for each column."""
 
     columns: list[list[str]]
-    lines: list[int] = field(default_factory=list)  # 1-based, from the part's start
+    lines: array = field(default_factory=lambda: array("I"))  # 1-based, from the part's start
     bad: int = 0
     first_bad: tuple[int, str, str] | None = None  # line, cause, remedy
     blank: int = 0  # pairs left out for a blank side

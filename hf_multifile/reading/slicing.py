@@ -81,18 +81,18 @@ def as_utf8(stream: Any, encoding: str) -> Any:
     return stream if encoding == "utf-8" else _Transcoded(stream, encoding)
 
 
-def decode(data: bytes) -> str:
+def decode(data: bytes, errors: str = "surrogateescape") -> str:
     """Text with LF line ends. Undecodable bytes become lone surrogates, which no record may hold."""
-    return (data.replace(b"\r\n", b"\n") if b"\r" in data else data).decode(errors="surrogateescape")
+    return (data.replace(b"\r\n", b"\n") if b"\r" in data else data).decode(errors=errors)
 
 
 def check_head(head: bytes, name: str, by_line: bool) -> None:
-    """Refuse a file whose first bytes show that it is not text as we read it."""
+    """Refuse a file whose first slice shows that it is not text as we read it."""
     if (at := head.find(b"\0", 0, 8192)) >= 0:
         cause = "the file holds NUL bytes, so it is binary or UTF-16"
         remedy = f"Leave it out of the pattern. {ENCODING_REMEDY}"
         raise BadRecordError(name, head.count(b"\n", 0, at) + 1, cause, remedy)
-    if by_line and b"\n" not in head.rstrip() and b"\r" in head.rstrip():
+    if by_line and head.find(b"\n", 0, -1) < 0 and b"\r" in head.rstrip():
         raise BadRecordError(name, 1, "its lines end in CR alone", "Convert the line ends to LF or CRLF.")
 
 
@@ -100,7 +100,7 @@ class _Window:
     """The bytes of a forward-only stream from offset `origin` on."""
 
     def __init__(self, stream: Any, origin: int) -> None:
-        self.stream, self.origin, self.data, self.ended = stream, origin, bytearray(), False
+        self.stream, self.origin, self.data, self.ended = stream, origin, b"", False
 
     def get(self, start: int, stop: int) -> bytes:
         missing = stop - self.origin - len(self.data)
@@ -108,13 +108,11 @@ class _Window:
             more = self.stream.read(missing)
             self.ended = len(more) < missing
             self.data += more
-        with memoryview(self.data) as view:
-            return bytes(view[max(start - self.origin, 0) : stop - self.origin])
+        return self.data[max(start - self.origin, 0) : stop - self.origin]
 
     def forget(self, stop: int) -> None:
         if stop > self.origin:
-            del self.data[: stop - self.origin]
-            self.origin = stop
+            self.data, self.origin = self.data[stop - self.origin :], stop
 
     def search(self, offset: int, boundary: Boundary, limit: int) -> tuple[int, bool] | None:
         """(the first boundary from `offset`, True), (the stream's end, False), or None if `limit` holds neither."""
@@ -141,15 +139,18 @@ def slices(stream: Any, name: str, boundary: Boundary, *, by_line: bool, only: i
             yield Slice(b"", b"", False, 0, 0)
             return
         start = found[0]
-    else:
-        check_head(window.get(0, 1 << 20), name, by_line)
+    elif len(data := window.get(0, min(PART_BYTES, 1 << 16))) < PART_BYTES and window.ended:  # most files are small
+        check_head(data, name, by_line)
+        yield Slice(data.removeprefix(codecs.BOM_UTF8), b"", False, 0, data.count(b"\n"))
+        return
     while True:
         goal = (start // PART_BYTES + 1) * PART_BYTES
         found = window.search(goal, boundary, boundary.limit)
         data = window.get(start, found[0] if found else goal)
         lines = count_lines(data)
+        if not start:
+            check_head(data, name, by_line)
         if found is None:
-            check_head(data[:8192], name, False)
             raise BadRecordError(name, line + lines + 1, boundary.cause, boundary.remedy)
         before, (stop, more) = window.get(start - LOOK_BACK, start), found
         window.forget(stop - LOOK_BACK)

@@ -2,8 +2,10 @@
 
 import itertools
 import json
+from array import array
 from collections.abc import Sequence
 
+import numpy as np
 import orjson
 
 from hf_multifile.errors import BadRecordError
@@ -14,22 +16,22 @@ SIDES = ("source", "target")
 
 
 def document(data: bytes, name: str) -> Records:
-    text = decode(data)
-    if (at := first_undecodable(text)) is not None:  # never skipped: the record is the whole file
-        raise BadRecordError(name, text.count("\n", 0, at) + 1, "the line holds undecodable bytes", ENCODING_REMEDY)
-    return Records([[text]], [1]) if text and not text.isspace() else Records([[]])
+    try:
+        text = decode(data, "strict")
+    except UnicodeDecodeError as error:  # never skipped: the record is the whole file
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise BadRecordError(name, line, "the line holds undecodable bytes", ENCODING_REMEDY) from None
+    return Records([[text]], array("I", [1])) if text and not text.isspace() else Records([[]])
 
 
 def lines(data: bytes) -> Records:
-    text = decode(data)
-    rows = text.split("\n")
-    if first_undecodable(text) is None:  # the usual case needs no Python loop
-        filled = list(map(bool, map(str.strip, rows)))
-        return Records([list(itertools.compress(rows, filled))], list(itertools.compress(itertools.count(1), filled)))
-    records = Records([[]])
-    for number, row in enumerate(rows, 1):
-        records.add(number, (row,), ("text",))
-    return records
+    try:  # the usual case needs no Python loop
+        rows = decode(data, "strict").split("\n")
+    except UnicodeDecodeError:
+        return delimited(data, None, 1)
+    filled = bytes(map(bool, map(str.strip, rows)))
+    numbers = np.flatnonzero(np.frombuffer(filled, bool)).astype(np.uintc) + 1
+    return Records([list(itertools.compress(rows, filled))], array("I", numbers.tobytes()))
 
 
 def paragraphs(data: bytes) -> Records:

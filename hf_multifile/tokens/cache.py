@@ -60,6 +60,15 @@ class Cache:
                 return piece
         return None
 
+    def existing_pieces(self, names: set[str]) -> set[str]:
+        """Those that may exist. For many names, one listing is quicker than a look for each."""
+        if len(names) < 100:
+            return names
+        try:
+            return names.intersection(os.listdir(self.folder / "pieces"))
+        except FileNotFoundError:
+            return set()
+
     def write_piece(self, name: str, buffers: Iterable[Any]) -> Piece:
         self._publish(self.piece_path(name), buffers, sync=True)
         return Piece(self.piece_path(name))

@@ -24,6 +24,7 @@ logger = logging.getLogger(__name__)
 CHUNK_CHARS = 32 << 10
 CONTEXT = 64
 _TRIES = 64
+_TEXT_OVERHEAD = 256  # an engine's memory for one more text, in characters
 _CANDIDATE = re.compile(r"(?<=[^\W_])(?:[ \t\n，。、；：！？]|\r\n)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -129,7 +130,7 @@ class Encoder:
         if self.engine is not self.reference and not equal(self._encode(sample), self.reference.encode(sample)):
             logger.warning(f"The {self.engine.name} engine disagrees with the tokenizer, which takes over.")
             self.engine = self.reference
-        groups = (np.cumsum(lengths + 16) - lengths) // self.engine.batch_chars
+        groups = (np.cumsum(lengths + _TEXT_OVERHEAD) - lengths) // self.engine.batch_chars
         bounds = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(texts)]
         return join([self._encode(texts[start:stop]) for start, stop in itertools.pairwise(bounds)])
 

@@ -1,7 +1,6 @@
 """Engines turn a list of texts into one flat array of ids and the number of ids of each text."""
 
 import itertools
-import json
 import multiprocessing
 import os
 import signal
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 
 import fastokens._native
 import numpy as np
+import orjson
 
 from hf_multifile.tokens import definition
 
@@ -53,10 +53,17 @@ class Fastokens:
     """Byte-level BPE in Rust, on every core. Raises if it cannot load the tokenizer."""
 
     name = "fastokens"
-    batch_chars = 4 << 20
+    batch_chars = 12 << 20
 
     def __init__(self, steps: dict[str, Any], model: str, split_special_tokens: bool) -> None:
-        self.backend = fastokens._native.Tokenizer.from_json_str(f'{json.dumps(steps)[:-1]},"model":{model}}}')
+        parsed = orjson.loads(model)
+        if not any(
+            " " in token for token in parsed.get("vocab", ())
+        ):  # merges as strings load in two thirds of the time
+            parsed["merges"] = [
+                merge if isinstance(merge, str) else " ".join(merge) for merge in parsed.get("merges", ())
+            ]
+        self.backend = fastokens._native.Tokenizer.from_json_str(orjson.dumps(steps | {"model": parsed}).decode())
         self.split_special_tokens = split_special_tokens
 
     def encode(self, texts: list[str]) -> Ragged:

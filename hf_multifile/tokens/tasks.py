@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import orjson
 import xxhash
 
 from hf_multifile.reading import names, slicing
@@ -32,7 +33,7 @@ def plan(files: list[File], targets: list[File] | None, reader: PartReader) -> I
     def task(first: int, members: Sequence[File], marks: Sequence[Stamp], size: int, only: int | None = None) -> Task:
         # A link's own name decides its format, so the name counts beside the path.
         places = "\0".join([f"{file.path}\0{file.name.rpartition(os.sep)[2]}\0{file.members}" for file in members])
-        key = digest(settings, marks, only, targets is None, data=os.fsencode(places))
+        key = digest(settings, only, targets is None, data=os.fsencode(places) + orjson.dumps(marks))
         return Task(key, first, members, marks, size, only, targets is not None)
 
     if targets is not None:
@@ -55,7 +56,7 @@ def plan(files: list[File], targets: list[File] | None, reader: PartReader) -> I
             continue
         total += size
         # A file's own path and size decide whether it ends a group, so an added file leaves the other memos valid.
-        draw = xxhash.xxh32_intdigest(os.fsencode(file.path)) % part_bytes
+        draw = xxhash.xxh32_intdigest(file.path.encode(errors="replace")) % part_bytes
         if draw < size + _MIN_WEIGHT or total > 2 * part_bytes or stop == len(files):
             yield task(first, files[first:stop], stamps[first:stop], total)
             first, total = stop, 0

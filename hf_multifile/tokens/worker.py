@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import itertools
-import os
 import threading
 import time
 import uuid
@@ -123,8 +122,7 @@ class Worker:
             if self._groups is None:
                 self._groups = self.cache.groups()
         homes = {part.key: self._groups.get(part.key, part.key) for _, part in group}
-        folder = self.cache.piece_path("")
-        present = (name for name in set(homes.values()) if os.access(f"{folder}/{name}", os.F_OK))
+        present = self.cache.existing_pieces(set(homes.values()))
         metas = {name: piece.meta() for name in present if (piece := self.cache.open_piece(name))}
         if missing := {part.key: (index, part) for index, part in group if homes[part.key] not in metas}:
             name = next(iter(missing)) if len(missing) == 1 else GROUP + digest(*missing)
@@ -148,12 +146,12 @@ class Worker:
                 raise error.moved(part.line) from None
         sizes = [len(records.lines) for records in parsed]
         firsts = [0, *itertools.accumulate(sizes)]
-        lines = np.fromiter(itertools.chain.from_iterable(records.lines for records in parsed), np.int64, firsts[-1])
+        lines = np.frombuffer(b"".join(records.lines for records in parsed), np.uintc)
         contexts = {at: context_of(part.before) for at, (_, part) in zip(firsts, group, strict=False) if part.before}
         sides = []
         for side in range(len(self.tokenizers)):
-            columns = (r.columns[side] if side < len(r.columns) else [""] * len(r.lines) for r in parsed)
-            texts = list(itertools.chain.from_iterable(columns))
+            columns = [r.columns[side] if side < len(r.columns) else [""] * len(r.lines) for r in parsed]
+            texts = columns[0] if len(columns) == 1 else list(itertools.chain.from_iterable(columns))
             texts = [self.prefix + text for text in texts] if self.prefix and not side else texts
             try:
                 sides.append(self._encoder(side).encode(texts, contexts))

@@ -88,8 +88,11 @@ class _Fetcher(torch.utils.data.Dataset):
         return len(self.dataset)
 
     def __getitems__(self, rows: Batch) -> list[Any]:
-        fetch = self.dataset._fetch if isinstance(self.dataset, RowStream) else self.dataset.__getitem__
-        items = _Fetched(map(fetch, rows or [0]))
+        dataset, wanted = self.dataset, list(rows) or [0]
+        if hasattr(dataset, "__getitems__"):
+            items = _Fetched(dataset.__getitems__(wanted))
+        else:
+            items = _Fetched(map(dataset._fetch if isinstance(dataset, RowStream) else dataset.__getitem__, wanted))
         items.seed, items.is_filler = rows.seed, not rows
         return items
 

@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 from helpers import BERT, EOS, documents, jsonl, number_tokenizer, real_tokenizer, rows, text, wrapping_tokenizer, write
 
 from hf_multifile import MultiFileDataset
@@ -62,6 +63,17 @@ def test_causal_rows_equal_a_plain_computation(seed, tiny_pieces):
     dataset = MultiFileDataset("*", number_tokenizer(wrap), size, add_eos=add_eos, sample_by="document", **options)
     assert (rows(dataset), rows(dataset, "labels")) == (expected, labels)
     assert dataset.report.tokens == sum(map(len, corpus))
+    loaded = [item for batch in torch.utils.data.DataLoader(dataset, 3, collate_fn=list) for item in batch]
+    assert (rows(loaded), rows(loaded, "labels")) == (expected, labels)
+
+
+def test_a_batch_that_is_read_at_once_can_still_be_edited(tok):
+    dataset = MultiFileDataset(write("a.txt", text(range(10, 30))), tok, 2)
+    items = dataset.__getitems__([3, 1])
+    assert dataset.collator()(items)["input_ids"].tolist() == [[16, 17], [12, 13]]
+    assert dataset.collator(pad_to_multiple_of=3)(items)["labels"].tolist() == [[-100, 17, -100], [-100, 13, -100]]
+    items[0]["input_ids"] = items[0]["input_ids"][:1]
+    assert dataset.collator()(items)["input_ids"].tolist() == [[16, 0], [12, 13]]
 
 
 def test_many_documents_in_one_piece(tok):
