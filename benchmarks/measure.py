@@ -1,5 +1,6 @@
 """Running one job in a fresh process, with a cold cache, and measuring it."""
 
+import gc
 import multiprocessing
 import os
 import tempfile
@@ -54,6 +55,7 @@ def _measure(job: Callable[..., Any], tokenizer_name: str, args: tuple) -> Measu
             samples.append(anonymous())
 
     tokenizer, process, done = load_tokenizer(tokenizer_name), psutil.Process(), threading.Event()
+    gc.collect()  # the first collection after a fork copies the whole heap, which is no job's own cost
     samples = [anonymous()]
     threading.Thread(target=watch, daemon=True).start()
     with tempfile.TemporaryDirectory() as folder:

@@ -145,6 +145,7 @@ def slices(stream: Any, name: str, boundary: Boundary, *, by_line: bool, only: i
         return
     while True:
         goal = (start // PART_BYTES + 1) * PART_BYTES
+        before = window.get(start - LOOK_BACK, start)
         found = window.search(goal, boundary, boundary.limit)
         data = window.get(start, found[0] if found else goal)
         lines = count_lines(data)
@@ -152,7 +153,7 @@ def slices(stream: Any, name: str, boundary: Boundary, *, by_line: bool, only: i
             check_head(data, name, by_line)
         if found is None:
             raise BadRecordError(name, line + lines + 1, boundary.cause, boundary.remedy)
-        before, (stop, more) = window.get(start - LOOK_BACK, start), found
+        stop, more = found
         window.forget(stop - LOOK_BACK)
         yield Slice(data if start else data.removeprefix(codecs.BOM_UTF8), before, more, line, lines)
         if not more or only is not None:

@@ -10,6 +10,7 @@ import itertools
 import logging
 import re
 import threading
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -42,27 +43,43 @@ def context_of(before: str) -> str:
     return _clean(before[-CONTEXT:])
 
 
+def _choose_engine(reference: Reference) -> Engine:
+    tokenizer = reference.tokenizer
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        return reference
+    with reference.lock:
+        steps, model = definition.backend_json(tokenizer)
+    added = [token["content"] for token in steps["added_tokens"]]
+    awkward = [*definition.AWKWARD, *(f"{token}a {token} b{token}\n{token.upper()}  {token}" for token in added)]
+    expected = reference.encode(awkward)
+    for make in (lambda: Words(steps, reference), lambda: Fastokens(steps, model, tokenizer.split_special_tokens)):
+        with contextlib.suppress(ValueError):  # the engine does not take this tokenizer
+            if equal((engine := make()).encode(awkward), expected):
+                return engine
+    return reference
+
+
+def _are_safe(encode: Callable[[list[str]], Ragged], sides: list[tuple[str, str]]) -> list[bool]:
+    ids, counts = encode([text for left, right in sides for text in (left, left + right)])
+    data, ends = ids.tobytes(), (4 * np.cumsum(counts)).tolist()
+    spans = zip([0, *ends[1:-1:2]], ends[::2], ends[1::2], strict=True)
+    return [0 < mid - start < stop - mid and data.startswith(data[start:mid], mid) for start, mid, stop in spans]
+
+
 class Encoder:
     """Thread-safe. Uses the fastest engine that agrees with the tokenizer, and keeps checking that it does."""
 
     def __init__(self, tokenizer: Any, target: bool, workers: int, lock: threading.Lock, stop: threading.Event) -> None:
         self.reference, self.stop = Reference(tokenizer, target, workers, lock), stop
-        self.engine: Engine = self.reference
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            return
-        with lock:
-            steps, model = definition.backend_json(tokenizer)
-        added = [token["content"] for token in steps["added_tokens"]]
-        awkward = [*definition.AWKWARD, *(f"{token}a {token} b{token}\n{token.upper()}  {token}" for token in added)]
-        expected = self.reference.encode(awkward)
-        for make in (
-            lambda: Words(steps, self.reference),
-            lambda: Fastokens(steps, model, tokenizer.split_special_tokens),
-        ):
-            with contextlib.suppress(ValueError):  # the engine does not take this tokenizer
-                if equal((engine := make()).encode(awkward), expected):
-                    self.engine = engine
-                    return
+        self._engine: Engine | None = None
+        self._loading = threading.Lock()
+
+    @property
+    def engine(self) -> Engine:
+        """Loading one takes longer than tokenizing a piece, so only those who need it wait for it."""
+        with self._loading:
+            self._engine = self._engine or _choose_engine(self.reference)
+            return self._engine
 
     def encode(self, texts: list[str], contexts: dict[int, str]) -> Ragged:
         """`contexts` has L for each text that continues a document."""
@@ -83,7 +100,7 @@ class Encoder:
                 left = text[max(start - CONTEXT, 0) : start] if start else contexts.get(index, "")
                 if left:
                     lefts[len(chunks)] = left
-                chunks.append(left + text[start:stop])
+                chunks.append(text[start - len(left) : stop] if start else left + text[:stop])
             spread[index] = len(bounds) - 1
         chunks += texts[done:]
         ids, counts = self._batched(chunks, np.fromiter(map(len, chunks), np.int64, len(chunks)))
@@ -91,7 +108,8 @@ class Encoder:
             dropped = self._encode(list(lefts.values()))[1]
             starts = (np.cumsum(counts) - counts)[list(lefts)]
             kept = zip([0, *(starts + dropped).tolist()], [*starts.tolist(), len(ids)], strict=True)
-            ids = np.concatenate([ids[start:stop] for start, stop in kept])
+            narrow = np.uint16 if ids.max() < 1 << 16 else np.uint32  # as it will be stored, which saves a copy
+            ids = np.concatenate([ids[start:stop] for start, stop in kept], dtype=narrow, casting="unsafe")
             counts[list(lefts)] -= dropped
         return ids, np.add.reduceat(counts, np.cumsum(spread) - spread)
 
@@ -101,7 +119,7 @@ class Encoder:
         size = 1
         while cuts := list(itertools.islice(candidates, size)):
             sides = [(context_of(text[max(at - CONTEXT, 0) : at]), _clean(text[at : at + CONTEXT])) for at in cuts]
-            if safe := list(itertools.compress(cuts, self._are_safe(sides))):
+            if safe := list(itertools.compress(cuts, _are_safe(self.reference.encode, sides))):
                 return safe[0]
             size = min(size * 8, 4096)
         return None
@@ -114,22 +132,18 @@ class Encoder:
             found = [(match.start(), stop) for at, stop in pending if (match := _CANDIDATE.search(text, at, stop))]
             if not found:
                 break
-            safe = self._are_safe([(text[max(at - CONTEXT, 0) : at], text[at : at + CONTEXT]) for at, _ in found])
+            safe = _are_safe(
+                self._encode, [(text[max(at - CONTEXT, 0) : at], text[at : at + CONTEXT]) for at, _ in found]
+            )
             cuts += [at for (at, _), good in zip(found, safe, strict=True) if good]
             pending = [(at + 1, stop) for (at, stop), good in zip(found, safe, strict=True) if not good]
         return sorted(cuts)
-
-    def _are_safe(self, sides: list[tuple[str, str]]) -> list[bool]:
-        ids, counts = self._encode([text for left, right in sides for text in (left, left + right)])
-        data, ends = ids.tobytes(), (4 * np.cumsum(counts)).tolist()
-        spans = zip([0, *ends[1:-1:2]], ends[::2], ends[1::2], strict=True)
-        return [0 < mid - start < stop - mid and data.startswith(data[start:mid], mid) for start, mid, stop in spans]
 
     def _batched(self, texts: list[str], lengths: np.ndarray) -> Ragged:
         sample = [text[:512] for text in texts[:: len(texts) // 4 + 1]]
         if self.engine is not self.reference and not equal(self._encode(sample), self.reference.encode(sample)):
             logger.warning(f"The {self.engine.name} engine disagrees with the tokenizer, which takes over.")
-            self.engine = self.reference
+            self._engine = self.reference
         groups = (np.cumsum(lengths + _TEXT_OVERHEAD) - lengths) // self.engine.batch_chars
         bounds = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(texts)]
         return join([self._encode(texts[start:stop]) for start, stop in itertools.pairwise(bounds)])

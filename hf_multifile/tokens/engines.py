@@ -15,7 +15,7 @@ import orjson
 
 from hf_multifile.tokens import definition
 
-Ragged = tuple[np.ndarray, np.ndarray]  # ids (uint32), counts (int64)
+Ragged = tuple[np.ndarray, np.ndarray]  # ids (unsigned), counts (int64)
 
 
 class Engine(Protocol):

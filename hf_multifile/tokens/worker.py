@@ -64,6 +64,8 @@ class Worker:
 
     def run(self, task: Task, progress: Callable[[int], None] = lambda size: None) -> Iterator[tuple[Memo, set[int]]]:
         """Each memo of the task as it is published, with the files that had to be tokenized for it."""
+        if not self._encoders:
+            _ = self._encoder(0).engine  # the first thread loads it at once, while the others read
         _let_stamps_settle(task)
         left: list[str] = []
         stored: list[Stored] = []
