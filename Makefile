@@ -20,7 +20,7 @@ demo: $(VENV)/.base-installed
 		--block_size 64 --validation_split_percentage 0.2 --max_steps 150 --learning_rate 3e-3 --warmup_steps 10 \
 		--logging_steps 15 --save_strategy no --report_to none --output_dir runs/demo
 
-test: $(VENV)/.test-installed
+test: $(VENV)/.test$(if $(OLD),-trainer)-installed
 	$(BIN)/python -m pytest -q -n 2 $(if $(OLD),$(OLD_TESTS))
 
 lint: $(VENV)/.test-installed

@@ -35,8 +35,13 @@ def in_process(function: Callable[..., Any], *args: Any) -> Any:
 
 def measure(job: Callable[..., Any], tokenizer_name: str, *args: Any, repeats: int = 1) -> Measured:
     """Times `job(empty folder, tokenizer, *args)`. With `repeats`, the run of median time."""
-    runs = [in_process(_measure, job, tokenizer_name, args) for _ in range(repeats)]
-    return sorted(runs, key=lambda run: run.seconds)[repeats // 2]
+    return measure_in_turns([job], tokenizer_name, *args, repeats=repeats)[0]
+
+
+def measure_in_turns(jobs: list[Callable[..., Any]], tokenizer_name: str, *args: Any, repeats: int) -> list[Measured]:
+    """The jobs take turns, so that a slow minute of the machine falls on all of them."""
+    rounds = [[in_process(_measure, job, tokenizer_name, args) for job in jobs] for _ in range(repeats)]
+    return [sorted(runs, key=lambda run: run.seconds)[repeats // 2] for runs in zip(*rounds, strict=True)]
 
 
 def load_tokenizer(name: str) -> Any:

@@ -18,15 +18,15 @@ FILES_PER_COPY = 8
 
 
 def _write_copies(pattern: str, folder: Path, copies: int) -> None:
-    """Each copy has its digits rotated and is cut elsewhere, so no part of it is in the cache already."""
-    corpus = read_all(pattern)
+    """Each copy has its letters rotated further, so that neither our cache nor an engine's knows its words."""
+    corpus, letters = read_all(pattern), string.ascii_lowercase.encode()
+    step = len(corpus) // FILES_PER_COPY + 1
     (folder / "many").mkdir(parents=True)
     with open(folder / "one.txt", "wb") as one:
-        for copy in range(copies):
-            digits = bytes.maketrans(string.digits.encode(), (string.digits[copy:] + string.digits[:copy]).encode())
-            turned, step = corpus[1000 * copy :] + corpus[: 1000 * copy], len(corpus) // FILES_PER_COPY + 1
+        for copy in range(1, copies + 1):
+            cipher = bytes.maketrans(letters, letters[copy:] + letters[:copy])
             for number in range(FILES_PER_COPY):
-                data = turned[number * step : (number + 1) * step].encode().translate(digits)
+                data = corpus[number * step : (number + 1) * step].encode().translate(cipher)
                 one.write(data)
                 (folder / "many" / f"{copy}-{number}.txt").write_bytes(data)
     with open(folder / "one.txt", "rb") as one, gzip.open(folder / "one.txt.gz", "wb", compresslevel=1) as zipped:
@@ -57,7 +57,7 @@ def tenfold(flags: Any) -> Results:
             in_process(_write_copies, flags.text, folder, copies)
         for label, pattern in ("many files", "many/*.txt"), ("one file", "one.txt"), ("one gzip file", "one.txt.gz"):
             patterns = [f"{folder}/{pattern}" for folder in folders]
-            cold = [measure(ours, GPT2, each, repeats=3) for each in patterns]
+            cold = [measure(ours, GPT2, each) for each in patterns]
             figures = {
                 "seconds": [run.seconds for run in cold],
                 "peak MB": [run.peak_mb for run in cold],

@@ -6,12 +6,13 @@ import os
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from benchmarks.measure import CORES, GPT2, Results, in_process, load_tokenizer, measure, timed
+from benchmarks.measure import CORES, GPT2, Results, in_process, load_tokenizer, measure, measure_in_turns, timed
 from hf_multifile import MultiFileDataset
 from hf_multifile.tokens.definition import backend_json
 from hf_multifile.tokens.engines import Fastokens
@@ -29,7 +30,7 @@ def ours(folder: str, tokenizer: Any, pattern: str, by_line: bool = False) -> in
     return MultiFileDataset(pattern, tokenizer, BLOCK, token_cache_dir=folder, **options).prepare().tokens
 
 
-def recipe(folder: str, tokenizer: Any, pattern: str, by_line: bool = False) -> datasets.Dataset:
+def recipe(folder: str, tokenizer: Any, pattern: str, by_line: bool = False) -> int:
     """What run_clm.py and run_mlm.py do, on every core."""
 
     def tokenize(batch: dict) -> dict:
@@ -46,11 +47,7 @@ def recipe(folder: str, tokenizer: Any, pattern: str, by_line: bool = False) -> 
     kind, options = ("json", {}) if pattern.endswith("jsonl") else ("text", {"keep_linebreaks": not by_line})
     raw = datasets.load_dataset(kind, data_files=pattern, split="train", cache_dir=folder, num_proc=CORES, **options)
     tokens = raw.map(tokenize, batched=True, num_proc=CORES, remove_columns=raw.column_names)
-    return tokens if by_line else tokens.map(group, batched=True, num_proc=CORES)
-
-
-def _recipe(*args: Any) -> int:
-    return len(recipe(*args))
+    return len(tokens if by_line else tokens.map(group, batched=True, num_proc=CORES))
 
 
 def bare_loop(folder: str, tokenizer: Any, pattern: str) -> int:
@@ -82,24 +79,24 @@ def datatrove(folder: str, tokenizer: Any, pattern: str) -> None:
     LocalPipelineExecutor([reader, writer], CORES, CORES, f"{folder}/logs", start_method="fork").run()
 
 
-def compare(name: str, pattern: str, by_line: bool = False, **more_peers: Any) -> dict[str, Any]:
-    size = sum(map(os.path.getsize, glob.glob(pattern, recursive=True))) / 1e6
-    own = measure(ours, name, pattern, by_line, repeats=5)
+def compare(name: str, pattern: str, by_line: bool = False, quick: tuple = (), slow: tuple = ()) -> dict[str, Any]:
+    """`quick` peers take turns with us. `slow` ones and the recipe run for a minute or more, and once."""
+    size, jobs = sum(map(os.path.getsize, glob.glob(pattern, recursive=True))) / 1e6, [partial(ours, by_line=by_line)]
+    own, *peers = measure_in_turns([*jobs, *quick], name, pattern, repeats=9 if quick else 3)
+    peers += [measure(job, name, pattern) for job in (*slow, partial(recipe, by_line=by_line))]
     result = {"MB": size, "seconds": own.seconds, "peak MB": own.peak_mb, "bytes a token": own.disk_bytes / own.value}
-    for peer, job in more_peers.items():
-        seconds = measure(job, name, pattern, repeats=5 if job is bare_loop else 1).seconds
-        result |= {f"{peer} seconds": seconds, f"x {peer}": seconds / own.seconds}
-    seconds = measure(_recipe, name, pattern, by_line).seconds
-    return result | {"recipe seconds": seconds, "x recipe": seconds / own.seconds}
+    for label, peer in zip([*(job.__name__ for job in quick + slow), "recipe"], peers, strict=True):
+        result |= {f"{label} seconds": peer.seconds, f"x {label}": peer.seconds / own.seconds}
+    return result
 
 
 def text(flags: Any) -> Results:
     names = {"GPT-2": GPT2, "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-    return {f"text, {label}": compare(name, flags.text, **{"bare loop": bare_loop}) for label, name in names.items()}
+    return {f"text, {label}": compare(name, flags.text, quick=(bare_loop,)) for label, name in names.items()}
 
 
 def jsonl(flags: Any) -> Results:
-    return {"JSONL, GPT-2": compare(GPT2, flags.jsonl, datatrove=datatrove)}
+    return {"JSONL, GPT-2": compare(GPT2, flags.jsonl, slow=(datatrove,))}
 
 
 def lines(flags: Any) -> Results:

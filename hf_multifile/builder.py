@@ -69,7 +69,7 @@ class MultiFileBuilder(datasets.ArrowBasedBuilder):
 
 
 def to_hf_dataset(dataset: Rows, *, streaming: bool = False, num_proc: int | None = None, cache_dir: Any = None) -> Any:
-    """Any of our map-style datasets as a `datasets.Dataset`, which is an Arrow copy; with `streaming`, without a copy."""
+    """Any of our map-style datasets as a `datasets.Dataset`: an Arrow copy, unless `streaming`."""
     if not isinstance(dataset, Rows):
         raise TypeError(f"to_hf_dataset takes a map-style dataset of hf_multifile, but got {type(dataset).__name__}.")
     builder = MultiFileBuilder({"train": dataset}, cache_dir=cache_dir)
@@ -100,7 +100,7 @@ def _splits(files: Any) -> dict[str, Any]:
 
 
 def _as_written(data_files: Any, data_dir: Any) -> Any:
-    """The patterns that the user gave. datasets resolves them first: p10 before p2, and no pattern as the whole folder."""
+    """The user's patterns. datasets resolves them first: p10 before p2, and none as the whole folder."""
     callers = {f.f_code.co_name: f for f in frames() if f.f_globals.get("__name__") == "datasets.load"}
     if "load_dataset" in callers:
         data_files = callers["load_dataset"].f_locals["data_files"]

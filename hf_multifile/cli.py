@@ -152,8 +152,6 @@ def _cache(command: str, argv: list[str]) -> None:
         return
     print(cache_root(flags.token_cache_dir))
     for entry in entries:
-        print(
-            f"{entry['bytes'] / 1e6:>12,.1f} MB {entry['pieces']:>7,} pieces  {entry['last_used']}  {entry['tokenizer']!r}"
-        )
+        print("{bytes:>16,} bytes {pieces:>7,} pieces  {last_used}  {tokenizer!r}".format(**entry))
     if flags.action == "prune":
         print(f"freed {freed / 1e6:,.1f} MB")

@@ -311,6 +311,16 @@ def a_plain_loader_divides_a_stream(workers):
     assert sorted(sum(map(list, zip(*shares, strict=True)), [])[: len(dataset)]) == sorted(rows(dataset))
 
 
+@cases(None, 45)
+def every_rank_makes_the_same_forward_passes(budget):
+    """A sharded model would hang otherwise. Each row is a batch, or the batches are uneven."""
+    dataset, model, passes = dataset_for("gpt2"), tiny_model(), []
+    model.register_forward_pre_hook(lambda module, inputs: passes.append(module.training))
+    args = arguments(batch=1, accumulation=5, per_device_eval_batch_size=1, eval_strategy="epoch")
+    MultiFileTrainer(model, args, None, dataset, dataset, batching=Batching(budget)).train()
+    assert len(set(gather_object([tuple(passes)]))) == 1 and set(passes) == {True, False}
+
+
 @cases("fixed", "budget", "mix", "stream")
 def locate_step_finds_a_marker(kind):
     filler = [[5 + id_ % 90 for id_ in ids] for ids in documents(40, 8)]

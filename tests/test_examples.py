@@ -75,9 +75,10 @@ def test_translation_from_scratch(example):
     write("val.tsv", "5 6 7\ta b c\n")
     write("test/p1.src", "5 5\n\n10 10\n")
     flags = (
-        "--source_vocab vocab.src --target_vocab vocab.tgt --d_model 32 --layers 1 --heads 2 --dropout 0 --max_tokens 200 "
+        "--source_vocab vocab.src --target_vocab vocab.tgt --d_model 32 --layers 1 --heads 2 --dropout 0 "
         "--train_data_files train.src --train_target_files train.tgt --eval_data_files val.tsv --warmup_steps 40 "
-        "--lr_scale 0.4 --num_train_epochs 20 --generation_max_length 8 --predict_files test/*.src --logging_steps 41"
+        "--lr_scale 0.4 --num_train_epochs 20 --generation_max_length 8 --predict_files test/*.src --logging_steps 41 "
+        "--max_tokens 200"
     )
     example("run_translation.py", flags)
     history, loss = result("trainer_state.json")["log_history"], result("eval_results.json")["eval_loss"]

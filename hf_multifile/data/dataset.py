@@ -137,9 +137,15 @@ class MultiFileDataset(Rows):
     def _corpora(self) -> list[Corpus]:
         return [self._corpus]
 
-    @cached_property
+    @property
     def _layout(self) -> Layout:
         self._corpus.open()
+        if self._framed.store is not self._corpus.store:  # the corpus started over after an error
+            del self._framed
+        return self._framed
+
+    @cached_property
+    def _framed(self) -> Layout:
         specials, options = self._corpus.specials[0], self._options
         if options.mlm:
             separator = next((id_ for id_ in (specials.sep, *specials.suffix, specials.eos) if id_ is not None), None)

@@ -12,13 +12,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from hf_multifile.errors import BadRecordError
+from hf_multifile.errors import SKIP_REMEDY, BadRecordError
 from hf_multifile.reading import slicing
 from hf_multifile.reading.records import Problem, Values, find_column, fold, missing_column, pick
 
 Numbered = Iterator[tuple[int, Values]]
 HEADER_LINES = 50  # how far down a header may stand, below titles and empty rows
 _BATCH_ROWS = 256
+_FOLLOWS = {"[": "v]", ",": "v", "]": ""}  # what may come after each mark of a JSON array; v is a value
 _SPACE = re.compile(r"[ \t\r\n]*")
 # The csv module would end a record at a lone CR (and Python 3.10's refuses NUL), so they pass it in disguise.
 _HIDE, _SHOW = {13: 0xD800, 0: 0xD801}, {0xD800: 13, 0xD801: 0}
@@ -83,10 +84,11 @@ def separated(stream: Any, name: str, columns: Sequence[str], delimiter: str | N
         for number, cells in _split_rows(itertools.chain(head[skipped:], lines), delimiter, quoted):
             if isinstance(cells, Problem):
                 yield skipped + number, cells
-            elif cells == header or not any(map(str.strip, cells)):  # joined files repeat their header
+            elif (width > 1 and cells == header) or not any(map(str.strip, cells)):  # joined files repeat a header
                 continue
             elif len(cells) < width or any(map(str.strip, cells[len(header) :])):
-                yield skipped + number, Problem(f"it has {len(cells)} column(s) where the header has {len(header)}")
+                cause = f"split at {delimiter!r}, it has {len(cells)} column(s) where the header has {len(header)}"
+                yield skipped + number, Problem(cause, f"If that is not the separator, pass delimiter=. {SKIP_REMEDY}")
             else:
                 yield skipped + number, [cells[at] for at in places]
     except BadRecordError as error:
@@ -103,8 +105,8 @@ def json_array(head: bytes, stream: Any, name: str, columns: Sequence[str]) -> N
         start = _SPACE.match(text, at).end()  # type: ignore[union-attr]
         line += text.count("\n", at, start)
         at, stop, mark = start, start + 1, text[start : start + 1]
-        if mark and mark in expected:
-            expected = {"[": "v]", ",": "v", "]": ""}[mark] if mark != "v" else "!"
+        if mark in _FOLLOWS and mark in expected:
+            expected = _FOLLOWS[mark]
             at = stop
             continue
         failure = (0, "the array breaks off" if not mark else f"{mark!r} is out of place")

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import filelock
 import orjson
+from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from hf_multifile.tokens.pieces import FORMAT_VERSION, Piece
 
@@ -38,8 +39,6 @@ class Run(NamedTuple):
 
 
 def cache_root(token_cache_dir: Any) -> Path:
-    from huggingface_hub.constants import HF_ASSETS_CACHE
-
     root = token_cache_dir or os.environ.get("HF_MULTIFILE_CACHE") or Path(HF_ASSETS_CACHE, "hf_multifile")
     return Path(root).expanduser().absolute() / f"v{FORMAT_VERSION}"
 

@@ -1,10 +1,13 @@
 """A corpus: files and a tokenizer, and the following of their memos, in order, into a store."""
 
 import collections
+import contextlib
 import copy
+import itertools
 import logging
 import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import Executor
 from typing import Any
 
@@ -42,16 +45,17 @@ class Corpus:
         prefix: str = "",
     ) -> None:
         options = reader.options
-        self.files, self.left_out = find_files(data_files, options.storage_options, options.any_extension)
+        self.files, left_out = find_files(data_files, options.storage_options, options.any_extension)
         self.targets = None
         if target_files is not None:
-            self.targets, left_out = find_files(target_files, options.storage_options, options.any_extension)
-            self.left_out += left_out
+            self.targets, more = find_files(target_files, options.storage_options, options.any_extension)
+            left_out += more
             if len(self.targets) != len(self.files):
                 raise ValueError(
                     f"{data_files!r} matches {len(self.files)} file(s) but {target_files!r} matches "
                     f"{len(self.targets)}. Each source file needs one target file, in the same order."
                 )
+        self.left_out = dict.fromkeys(left_out)
         self.tokenizers, self.reader, self.prefix = tokenizers, reader, prefix
         self.root = cache_root(options.token_cache_dir)
         self.complete = False
@@ -82,37 +86,29 @@ class Corpus:
 
     def advance(self, wait: bool = False) -> None:
         """Take what is tokenized by now, have the rest done in the background, and raise the first error in it."""
-        try:
+        with self._starting_over_on_error():
             if not self._follow():
                 # The copy keeps the user's own calls to the tokenizer from colliding with ours.
                 build = self._running() or self._start(copy.deepcopy(self.tokenizers), None)
                 if wait:
                     build.news.wait(0.05)
-        except BaseException:
-            self.stop()
-            raise
 
     def finish(self, executor: Executor | None = None) -> None:
         """Tokenize all that is left."""
-        try:
+        with self._starting_over_on_error():
             if self._follow():
                 return
-            build = self._running() or self._start(self.tokenizers, executor)
-            sizes, shown = [task.size for task in self._tasks], 0
+            starts, shown = [0, *itertools.accumulate(task.size for task in self._tasks)], 0
             style = {"unit": "B", "unit_scale": True, "disable": int(os.environ.get("LOCAL_RANK", 0)) > 0}
-            with transformers_logging.tqdm(total=sum(sizes), desc="Tokenizing", **style) as bar:
+            with transformers_logging.tqdm(total=starts[-1], desc="Tokenizing", **style) as bar:
                 while not self.complete:
+                    build = self._running() or self._start(self.tokenizers, executor)
                     build.news.wait(0.05)
                     self._follow()
                     ahead = (size for index, size in build.progress.copy().items() if index >= self._task)
-                    done = sum(sizes[: self._task]) + sum(ahead)
+                    done = starts[self._task] + sum(ahead)
                     bar.update(done - shown)
                     shown = done
-        except BaseException:
-            self.stop()
-            if not self.complete:  # so that another try sees the files as they are by then
-                self._forget()
-            raise
 
     def stop(self) -> None:
         if build := self._running():
@@ -120,9 +116,17 @@ class Corpus:
             self.tokenized |= build.tokenized
         self._build = None
 
-    def _forget(self) -> None:
-        self._tasks, self._task, self._number, self._lines = [], 0, 0, 0
-        self.skipped.clear()
+    @contextlib.contextmanager
+    def _starting_over_on_error(self) -> Iterator[None]:
+        """So that another try sees the files as they are by then."""
+        try:
+            yield
+        except BaseException:
+            self.stop()
+            if not self.complete:
+                self._tasks, self._task, self._number, self._lines = [], 0, 0, 0
+                self.skipped.clear()
+            raise
 
     def _running(self) -> Build | None:
         return self._build if self._build and self._build.pid == os.getpid() else None  # a fork has no threads
@@ -144,6 +148,8 @@ class Corpus:
             memo = self.store.cache.read_memo(task.key, self._number)
             memo = (build.memos.pop((self._task, self._number), None) if build else None) or memo
             if memo is None:
+                if build is not self._running():  # the garbage collector closed a stream meanwhile
+                    return False
                 if failure:
                     raise failure.moved(self._lines) if isinstance(failure, BadRecordError) else failure
                 if idle:
@@ -165,11 +171,13 @@ class Corpus:
         self.store.append(memo["runs"], task.first, self._lines, memo["parts"])
         self.skipped["pairs with a blank side"] += memo["blank"]
         self.engines.update(memo["engines"])
-        self.left_out += [self.store.name(task.first, member) for member in memo["left_out"]]
+        self.left_out |= dict.fromkeys(self.store.name(task.first, member) for member in memo["left_out"])
         self._task, self._number = (self._task + 1, 0) if memo["last"] else (self._task, self._number + 1)
         self.complete = self._task == len(self._tasks)
         self._lines = self._lines + memo["lines"] if not self.complete and self._tasks[self._task].only else 0
         if self.complete:
             self.stop()
             if self.left_out:
-                logger.warning(f"Left out {len(self.left_out)} file(s) or folder(s), such as {self.left_out[:3]}.")
+                logger.warning(
+                    f"Left out {len(self.left_out)} file(s) or folder(s), such as {list(self.left_out)[:3]}."
+                )

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 CHUNK_CHARS = 32 << 10
 CONTEXT = 64
 _TRIES = 64
-_TEXT_OVERHEAD = 256  # an engine's memory for one more text, in characters
+_TEXT_OVERHEAD = 32  # an engine's memory for one more text, in characters
 _CANDIDATE = re.compile(r"(?<=[^\W_])(?:[ \t\n，。、；：！？]|\r\n)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -61,7 +61,7 @@ def _choose_engine(reference: Reference) -> Engine:
 
 def _are_safe(encode: Callable[[list[str]], Ragged], sides: list[tuple[str, str]]) -> list[bool]:
     ids, counts = encode([text for left, right in sides for text in (left, left + right)])
-    data, ends = ids.tobytes(), (4 * np.cumsum(counts)).tolist()
+    data, ends = ids.tobytes(), (ids.itemsize * np.cumsum(counts)).tolist()
     spans = zip([0, *ends[1:-1:2]], ends[::2], ends[1::2], strict=True)
     return [0 < mid - start < stop - mid and data.startswith(data[start:mid], mid) for start, mid, stop in spans]
 
@@ -80,6 +80,10 @@ class Encoder:
         with self._loading:
             self._engine = self._engine or _choose_engine(self.reference)
             return self._engine
+
+    def close(self) -> None:
+        for engine in filter(None, (self._engine, self.reference)):
+            engine.close()
 
     def encode(self, texts: list[str], contexts: dict[int, str]) -> Ragged:
         """`contexts` has L for each text that continues a document."""
@@ -108,8 +112,7 @@ class Encoder:
             dropped = self._encode(list(lefts.values()))[1]
             starts = (np.cumsum(counts) - counts)[list(lefts)]
             kept = zip([0, *(starts + dropped).tolist()], [*starts.tolist(), len(ids)], strict=True)
-            narrow = np.uint16 if ids.max() < 1 << 16 else np.uint32  # as it will be stored, which saves a copy
-            ids = np.concatenate([ids[start:stop] for start, stop in kept], dtype=narrow, casting="unsafe")
+            ids = np.concatenate([ids[start:stop] for start, stop in kept])
             counts[list(lefts)] -= dropped
         return ids, np.add.reduceat(counts, np.cumsum(spread) - spread)
 

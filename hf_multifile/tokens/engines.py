@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, Protocol
 
 import fastokens._native
@@ -24,10 +24,17 @@ class Engine(Protocol):
 
     def encode(self, texts: list[str]) -> Ragged: ...
 
+    def close(self) -> None: ...
+
 
 def flatten(rows: Sequence[Sequence[int]]) -> Ragged:
     counts = np.fromiter(map(len, rows), np.int64, len(rows))
     return np.fromiter(itertools.chain.from_iterable(rows), np.uint32, counts.sum()), counts
+
+
+def narrow(ids: np.ndarray) -> np.ndarray:
+    """In two bytes each, if every id fits."""
+    return ids.astype("<u2" if ids.max(initial=0) < 1 << 16 else "<u4", copy=False)
 
 
 def join(batches: Sequence[Ragged]) -> Ragged:
@@ -53,7 +60,7 @@ class Fastokens:
     """Byte-level BPE in Rust, on every core. Raises if it cannot load the tokenizer."""
 
     name = "fastokens"
-    batch_chars = 12 << 20
+    batch_chars = 3 << 20
 
     def __init__(self, steps: dict[str, Any], model: str, split_special_tokens: bool) -> None:
         parsed = orjson.loads(model)
@@ -65,10 +72,16 @@ class Fastokens:
             ]
         self.backend = fastokens._native.Tokenizer.from_json_str(orjson.dumps(steps | {"model": parsed}).decode())
         self.split_special_tokens = split_special_tokens
+        # It spreads each call over the cores. Calls from several threads are no faster, and take more memory.
+        self.caller = ThreadPoolExecutor(1)
 
     def encode(self, texts: list[str]) -> Ragged:
-        ids, offsets = self.backend.encode_batch_flat(texts, False, self.split_special_tokens)
-        return np.frombuffer(ids, "<u4"), np.diff(np.frombuffer(offsets, "<i8"))
+        call = self.caller.submit(self.backend.encode_batch_flat, texts, False, self.split_special_tokens)
+        ids, offsets = call.result()
+        return narrow(np.frombuffer(ids, "<u4")), np.diff(np.frombuffer(offsets, "<i8"))
+
+    def close(self) -> None:
+        self.caller.shutdown()
 
 
 class Reference:

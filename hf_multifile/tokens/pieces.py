@@ -8,6 +8,8 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from hf_multifile.tokens.engines import narrow
+
 FORMAT_VERSION = 1
 _MAGIC = b"HFMULTI\0"
 _HEADER = struct.Struct("<8sIIQQQQ")  # magic, version, bytes a token, tokens, entries, EOS entries, bytes of JSON
@@ -19,7 +21,7 @@ def header(width: int, tokens: int, entries: int, eos_entries: int, meta_bytes: 
 
 def serialize(ids: np.ndarray, counts: np.ndarray, lines: np.ndarray, eos: int | None, meta: Any) -> list[Any]:
     """The buffers of a piece whose entries have `counts` ids each."""
-    tokens = ids.astype("<u2" if ids.max(initial=0) < 1 << 16 else "<u4", copy=False)
+    tokens = narrow(ids)
     starts = np.concatenate([[0], np.cumsum(counts)])
     filled = np.flatnonzero(counts)
     ending = filled[ids[starts[filled + 1] - 1] == eos] if eos is not None else filled[:0]

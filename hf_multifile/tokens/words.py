@@ -74,6 +74,9 @@ class Words:
         groups = np.split(redo, np.flatnonzero(np.diff(np.cumsum([len(texts[at]) for at in redo]) >> 20)) + 1)
         return take(join([result, *(self.reference.encode([texts[at] for at in group]) for group in groups)]), rows)
 
+    def close(self) -> None:
+        """It holds nothing of its own."""
+
     def _split(self, array: Any) -> tuple[Any, np.ndarray]:
         """All words of all texts, and the index of each text's first word, with the total at the end."""
         offsets = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1)

@@ -59,7 +59,7 @@ class Worker:
 
     def close(self) -> None:
         for encoder in self._encoders.values():
-            encoder.reference.close()
+            encoder.close()
         self._encoders.clear()
 
     def run(self, task: Task, progress: Callable[[int], None] = lambda size: None) -> Iterator[tuple[Memo, set[int]]]:

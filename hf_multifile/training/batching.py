@@ -96,8 +96,9 @@ def split_up(bounds: np.ndarray, count: int) -> np.ndarray:
 class TokenBatchSampler(torch.utils.data.Sampler):
     """A `batch_sampler` that serves every row once an epoch, over all ranks, within the budget.
 
-    Batches are regrouped in every epoch, yet `len()` never changes: it has a little slack, and an epoch that needs fewer
-    batches halves its largest. It divides the batches among the ranks itself, so do not let accelerate prepare its loader.
+    Batches are regrouped in every epoch, yet `len()` never changes: it has a little slack, and an epoch that needs
+    fewer batches halves its largest. It divides the batches among the ranks itself, so do not let accelerate prepare
+    its loader.
     """
 
     def __init__(
@@ -184,7 +185,7 @@ class TokenBatchSampler(torch.utils.data.Sampler):
             return batches - batches % ranks
         if -(-batches // ranks) * ranks > rows:
             raise ValueError(
-                f"{rows:,} rows in {batches:,} batches cannot be shared equally by {ranks} ranks without repeating one. "
+                f"{rows:,} rows in {batches:,} batches cannot be shared by {ranks} ranks without repeating one. "
                 "Raise the budget, or pass drop_last=True."
             )
         # The count varies by about the root of the number of places where it is rounded up.

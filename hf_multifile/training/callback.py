@@ -3,6 +3,7 @@
 import logging
 import math
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -36,18 +37,21 @@ class ExactStepsCallback(TrainerCallback):
         require(valid, "warmup", "a number of steps or a fraction below 1", warmup)
         self.override_max_steps, self.warmup = override_max_steps, warmup
         self._used: weakref.WeakSet = weakref.WeakSet()  # schedulers that an earlier train() has run down
-        self._overridden: int | None = None
         self._stream: RowStream | None = None
         self._batches: int | None = None  # in an epoch, on one rank
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.override_max_steps and args.max_steps > 0:
-            # The loop fixes its number of epochs before any later event, and takes this as no limit.
-            self._overridden, args.max_steps = args.max_steps, UNKNOWN_STEPS
+        if self.override_max_steps and 0 < args.max_steps < UNKNOWN_STEPS:
+            # The loop fixes its number of epochs before any later event.
+            dataset = getattr(
+                _caller("__init__", lambda owner: getattr(owner, "args", None) is args), "train_dataset", None
+            )
+            _say(args, f"Training for {args.num_train_epochs:g} epochs, not for max_steps={args.max_steps:,}.")
+            args.max_steps = -1 if has_length(dataset) else UNKNOWN_STEPS
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = kwargs["train_dataloader"]
-        self._handler = next((f.f_locals["self"] for f in frames() if _is_handler(f)), None)
+        self._handler = _caller("call_event", lambda owner: isinstance(owner, CallbackHandler))
         self._schedule, self._first_step = Schedule(kwargs["lr_scheduler"]), state.global_step
         self._by_epochs = self.override_max_steps or not 0 < args.max_steps < UNKNOWN_STEPS
         self._batches, self._stream, self._checked = None, None, False
@@ -74,7 +78,7 @@ class ExactStepsCallback(TrainerCallback):
             if dataset._kind == "packed":
                 check_isolation(kwargs["model"], loader.collate_fn)
         if has_length(loader):
-            self._adopt(args, state, len(loader))
+            self._adopt(args, state, len(loader), len(loader.dataset) if has_length(loader.dataset) else None)
         elif self._by_epochs:
             raise ValueError("The dataset has no length, so its steps cannot be counted. Set max_steps, and keep it.")
         else:
@@ -124,10 +128,9 @@ class ExactStepsCallback(TrainerCallback):
         for record in (logs, *state.log_history[-1:]):
             if self._stream and not self._batches:
                 record.pop("epoch", None)
-            if args.max_steps == UNKNOWN_STEPS and self._batches and record.get("train_runtime"):
+            if args.max_steps > 0 and self._batches and record.get("train_runtime"):  # the Trainer's go by max_steps
                 steps = state.global_step - self._first_step
-                rows = steps * self._batch_rows * args.gradient_accumulation_steps
-                record["train_samples_per_second"] = round(rows / record["train_runtime"], 3)
+                record["train_samples_per_second"] = round(steps * self._step_rows / record["train_runtime"], 3)
                 record["train_steps_per_second"] = round(steps / record["train_runtime"], 3)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -185,11 +188,12 @@ class ExactStepsCallback(TrainerCallback):
             guards.check_resume(args, state, fingerprint=self._stream.fingerprint)
             self._checked = True
 
-    def _adopt(self, args: Any, state: Any, batches: int) -> None:
+    def _adopt(self, args: Any, state: Any, batches: int, rows: int | None = None) -> None:
         if not batches:
             raise ValueError("The dataloader has no batch. Lower the batch size, or set dataloader_drop_last=False.")
         self._batches, per_epoch = batches, steps_per_epoch(batches, args.gradient_accumulation_steps)
         steps = count_training_steps(range(batches), args.num_train_epochs, args.gradient_accumulation_steps)
+        self._step_rows = rows / per_epoch if rows else self._batch_rows * args.gradient_accumulation_steps
         if not self._by_epochs:
             steps = args.max_steps
             _say(
@@ -197,11 +201,8 @@ class ExactStepsCallback(TrainerCallback):
             )
         elif steps > state.num_train_epochs * per_epoch:
             raise ValueError("To override max_steps, pass ExactStepsCallback to the Trainer's constructor.")
-        elif self.override_max_steps and args.max_steps > 0:
-            _say(
-                args,
-                f"max_steps {self._overridden or args.max_steps:,} -> {steps:,}, for {args.num_train_epochs:g} epochs.",
-            )
+        elif 0 < args.max_steps < UNKNOWN_STEPS:
+            _say(args, f"Training for {args.num_train_epochs:g} epochs, not for max_steps={args.max_steps:,}.")
         state.max_steps, state.num_train_epochs = steps, -(-steps // per_epoch)
         state.compute_steps(args, steps)
         self._set_bar(state)
@@ -232,9 +233,10 @@ class ExactStepsCallback(TrainerCallback):
                 tracker.total = state.max_steps
 
 
-def _is_handler(frame: Any) -> bool:
-    """A callback is told nothing of its neighbours, and one of them holds the progress bar."""
-    return frame.f_code.co_name == "call_event" and isinstance(frame.f_locals.get("self"), CallbackHandler)
+def _caller(method: str, fits: Callable[[Any], bool]) -> Any:
+    """A callback is told neither the dataset at first nor its neighbours, one of which holds the progress bar."""
+    owners = (frame.f_locals.get("self") for frame in frames() if frame.f_code.co_name == method)
+    return next((owner for owner in owners if owner is not None and fits(owner)), None)
 
 
 def _say(args: Any, message: str) -> None:

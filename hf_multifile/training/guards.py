@@ -13,7 +13,7 @@ def check_ranks(fingerprint: str) -> None:
     if len(set(found)) > 1:
         odd = [rank for rank, other in enumerate(found) if other != found[0]]
         raise ValueError(
-            f"Rank(s) {odd} have other rows than rank 0 (their fingerprints differ), so rows would be lost or repeated. "
+            f"Rank(s) {odd} have other rows than rank 0 (another fingerprint), so some would be lost or repeated. "
             "Give every rank the same files, tokenizer and options; the Trainer divides the rows itself. "
             "To go on regardless, leave out ExactStepsCallback."
         )

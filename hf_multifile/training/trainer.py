@@ -68,7 +68,7 @@ class MultiFileTrainerMixin(_Base):
     def locate_step(self, step: int, num_replicas: int | None = None) -> list[Location]:
         """The documents behind an optimizer step, on all ranks. `step` counts from 1, as in the logs.
 
-        It is computed, so a new trainer with the run's arguments can ask; give `num_replicas` if the run had other ranks.
+        It is computed, so a new trainer with the run's arguments can ask; give `num_replicas` if the ranks differ.
         """
         require(step >= 1, "step", "at least 1", step)
         ranks, dataset = num_replicas or self.args.world_size, self.train_dataset

@@ -7,7 +7,7 @@ import pytest
 import torch
 from helpers import BERT, EOS, documents, jsonl, number_tokenizer, real_tokenizer, rows, text, wrapping_tokenizer, write
 
-from hf_multifile import MultiFileDataset
+from hf_multifile import MultiFileDataset, mix
 from hf_multifile.data.permutation import permute
 
 
@@ -129,6 +129,10 @@ def test_a_planted_marker_is_located(tok, tiny_pieces):
                 m: part.locate(at) for part in parts for at, row in enumerate(rows(part)) for m in places if m in row
             }
             assert all(places[marker] in found[marker] for marker in places)
+    sources = [MultiFileDataset(name, tok, 99, chunking="split") for name in ("b.jsonl.gz", "c.tar.gz", "d.txt")]
+    mixed = mix(sources, [1, 1, 1], total_tokens=20_000)
+    found = {m: mixed.locate(at) for at, row in enumerate(rows(mixed)) for m in places if m in row}
+    assert found == {marker: [place] for marker, place in places.items()}
     whole = MultiFileDataset("d.txt", tok, 300)
     assert {tuple(whole.locate(row)) for row in range(len(whole))} == {(("d.txt", 1),)}
 

@@ -87,6 +87,16 @@ def test_an_error_in_the_background_stops_the_stream_before_its_rows_are_due(tok
     serve(BadRecordError, "z.jsonl, line 1")
 
 
+def test_a_stream_goes_on_once_the_file_is_fixed(tok):
+    write("c/z.jsonl", "broken")
+    stream = MultiFileDataset("c", tok, 16).stream(8, 64)
+    with pytest.raises(BadRecordError):
+        head(stream, 900)
+    write("c/z.jsonl", jsonl(DOCUMENTS[:9]))
+    write("c/b.jsonl", jsonl(DOCUMENTS[300:]))
+    assert head(stream, 900) == head(MultiFileDataset("c", tok, 16).stream(8, 64), 900)
+
+
 ENDING = """
 import atexit, multiprocessing, sys, threading, time
 atexit.register(lambda: print("left", [t.name for t in threading.enumerate() if t.name == "hf_multifile"],

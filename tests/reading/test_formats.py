@@ -129,7 +129,7 @@ def test_paragraphs_across_pieces(tok, tiny_pieces):
 
 
 def test_only_lf_ends_a_record():
-    odd = ["a\u2028b\u0085c\fd\re\x1cf", "null", "NA", '"open', "last"]
+    odd = ["a\u2028b\u0085c\fd\re\x1cf", "null", "text", '"open', "NA"]
     assert texts(write("a.txt", "\n".join(odd))) == odd
     assert texts(write("a.tsv", "\n".join(["text", *odd]))) == odd
     assert texts(write("a.jsonl", "\n".join(json.dumps({"text": t}, ensure_ascii=False) for t in odd))) == odd
@@ -196,6 +196,7 @@ def test_a_bad_record_deep_in_a_file(line, cause, suffix, tok, tiny_pieces, capl
         ("a.json", '[\n{"text": "5"},\n{"text": "6"}', 3, "breaks off"),
         ("a.json", '["5"]\n["6"]', 2, "out of place"),
         ("a.json", '["5",\n"6"\n"7"]', 3, "out of place"),
+        ("a.json", '["5",\nv!]', 2, "Expecting value"),
         ("a.bin", "\x89PNG\r\n\0\0", 2, "binary"),
     ],
 )

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from helpers import documents, jsonl, number_tokenizer, pieces, rows, text, write
 
 from hf_multifile import MultiFileDataset
@@ -73,6 +74,17 @@ def test_only_added_and_edited_files_are_redone(corpus, tok, cache):
 def test_another_tokenizer_never_gets_these_ids(corpus, tok):
     read(tok).prepare()
     assert rows(read(number_tokenizer(size=50))) == [[id_ if id_ < 50 else 3 for id_ in ids] for ids in DOCUMENTS]
+
+
+def test_the_bar_counts_bytes_and_obeys_transformers(tok, capsys):
+    read(tok, write("a.txt", "5 " * 1000)).prepare()
+    assert "2.00k/2.00k" in capsys.readouterr().err
+    transformers.logging.disable_progress_bar()
+    try:
+        read(tok, write("b.txt", "6")).prepare()
+    finally:
+        transformers.logging.enable_progress_bar()
+    assert capsys.readouterr().err == ""
 
 
 def test_overwrite_cache(corpus, tok, cache):

@@ -119,6 +119,6 @@ def test_prepare_on_a_dask_cluster(tok, monkeypatch, capsys):
         monkeypatch.setattr(build.Build, "_work", lambda self: pytest.fail("tokenized here"))
         dataset = read(tok)
         assert (dataset.prepare(client.get_executor()).files_tokenized, rows(dataset)) == (2, DOCUMENTS)
-        flags = f"--tokenizer tok --train_data_files c --block_size 9 --token_cache_dir other --json"
+        flags = "--tokenizer tok --train_data_files c --block_size 9 --token_cache_dir other --json"
         assert main(["prepare", *flags.split(), "--dask_scheduler", cluster.scheduler_address]) == 0
     assert json.loads(capsys.readouterr().out)["train"]["report"]["files_tokenized"] == 2

@@ -65,7 +65,7 @@ def test_max_steps_is_respected_unless_overridden(make, max_steps, caplog):
     trainer = make(ExactStepsCallback(override_max_steps=True), max_steps=max_steps, logging_steps=0.5)
     assert (trainer.train().global_step, trainer.rates) == (10, LINEAR)
     assert [log["step"] for log in trainer.state.log_history if "loss" in log] == [5, 10]
-    assert f"max_steps {max_steps} -> 10" in caplog.text
+    assert f"for 2 epochs, not for max_steps={max_steps}" in caplog.text
 
 
 class BarTotals(TrainerCallback):
@@ -183,6 +183,12 @@ def test_a_background_error_stops_training(stock, tiny_pieces):
         trainer.train()
     assert trainer.state.global_step < 400  # the record's own turn is at about step 800
     assert "hf_multifile" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_max_steps_can_be_overridden_for_a_stream():
+    stream, callbacks = corpus().stream(4, 16), [ExactStepsCallback(override_max_steps=True)]
+    trainer = Trainer(tiny_model(), arguments(max_steps=1), stream.collator(), stream, callbacks=callbacks)
+    assert trainer.train().global_step == 2 * -(-len(corpus()) // 4)
 
 
 def test_a_stream_with_max_steps_or_at_its_end():
