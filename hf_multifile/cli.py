@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import math
 import sys
@@ -32,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("command", choices=_COMMANDS)
     argv = list(sys.argv[1:] if argv is None else argv)
     command = parser.parse_args(argv[:1]).command
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack characters of the rows
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         (_cache if command == "cache" else _data)(command, argv[1:])
     except (OSError, ValueError, ImportError, IndexError) as error:

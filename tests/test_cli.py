@@ -1,3 +1,4 @@
+import io
 import json
 import os
 
@@ -45,6 +46,13 @@ def test_inspect_as_text(run):
     assert "row 6\n  a.jsonl, line 7\n" in output and "optimizer steps: 7" in output
     write_pairs("p.tsv", 3)
     assert "target: " in run("inspect --tokenizer tok --pairs --train_data_files p.tsv --max_length 20")
+
+
+def test_inspect_on_an_ascii_terminal(run, monkeypatch):
+    write("é.txt", "5")
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    run("inspect --tokenizer tok --train_data_files é.txt --block_size 2")
+    assert b"\\xe9.txt, line 1" in terminal.buffer.getvalue()
 
 
 def test_errors_are_one_message(run):

@@ -25,13 +25,15 @@ _SPACE = re.compile(r"[ \t\r\n]*")
 _HIDE, _SHOW = {13: 0xD800, 0: 0xD801}, {0xD800: 13, 0xD801: 0}
 
 
-def _split_rows(lines: Iterable[str], delimiter: str, quoted: bool) -> Iterator[tuple[int, list[str] | Problem]]:
+def _split_rows(
+    lines: Iterable[str], delimiter: str, quoted: bool, spaced: bool = False
+) -> Iterator[tuple[int, list[str] | Problem]]:
     if not quoted:
         yield from enumerate((line.split(delimiter) for line in lines), 1)
         return
     csv.field_size_limit(max(csv.field_size_limit(), slicing.MAX_RECORD_BYTES))
     hidden = ((line.translate(_HIDE) if "\r" in line or "\0" in line else line) + "\n" for line in lines)
-    reader = csv.reader(hidden, delimiter=delimiter, strict=True)
+    reader = csv.reader(hidden, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     while True:
         number = reader.line_num + 1
         try:
@@ -80,8 +82,9 @@ def separated(stream: Any, name: str, columns: Sequence[str], delimiter: str | N
             raise BadRecordError(name, skipped, f'the header has "{column}" twice', "Rename one of them.")
         places.append(header.index(keys[0]))
     width = max(at for at, cell in enumerate(header) if cell.strip()) + 1
+    spaced = width > 1 and all(cell.startswith(" ") for cell in header[1:width])  # as in "id, text"
     try:
-        for number, cells in _split_rows(itertools.chain(head[skipped:], lines), delimiter, quoted):
+        for number, cells in _split_rows(itertools.chain(head[skipped:], lines), delimiter, quoted, spaced):
             if isinstance(cells, Problem):
                 yield skipped + number, cells
             elif (width > 1 and cells == header) or not any(map(str.strip, cells)):  # joined files repeat a header

@@ -58,7 +58,7 @@ class Corpus:
         self.left_out = dict.fromkeys(left_out)
         self.tokenizers, self.reader, self.prefix = tokenizers, reader, prefix
         self.root = cache_root(options.token_cache_dir)
-        self.complete = False
+        self.complete = self._was_open = False
         self.tokenized: set[int] = set()
         self.engines: set[str] = set()
         self.skipped: collections.Counter[str] = collections.Counter()
@@ -78,7 +78,7 @@ class Corpus:
         if self._tasks or self.complete:
             return
         self.specials = [definition.Specials.of(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
-        keys = [definition.fingerprint(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
+        keys = self._fingerprints()
         self.tokenizer_key = digest(keys)
         cache = Cache(self.root / digest(keys, self.prefix), time.time() if self.reader.options.overwrite_cache else 0)
         self.store = Store(cache, [file.name for file in self.files])
@@ -119,6 +119,7 @@ class Corpus:
     @contextlib.contextmanager
     def _starting_over_on_error(self) -> Iterator[None]:
         """So that another try sees the files as they are by then."""
+        self._was_open = bool(self._tasks)
         try:
             yield
         except BaseException:
@@ -131,7 +132,12 @@ class Corpus:
     def _running(self) -> Build | None:
         return self._build if self._build and self._build.pid == os.getpid() else None  # a fork has no threads
 
+    def _fingerprints(self) -> list[str]:
+        return [definition.fingerprint(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
+
     def _start(self, tokenizers: list[Any], executor: Executor | None) -> Build:
+        if self._was_open and digest(self._fingerprints()) != self.tokenizer_key:
+            raise ValueError("The tokenizer was changed while its corpus was half tokenized. Make the dataset anew.")
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         worker = Worker(self.store.cache, self.reader, tokenizers, self.prefix, self.reader.options.num_proc or cores)
         self._build = Build(worker, self._tasks, self._task, executor)

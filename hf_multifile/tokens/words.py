@@ -47,6 +47,8 @@ class Words:
         ):
             raise ValueError("the tokenizer does not work word by word")
         self.reference, self.separator = reference, literal[0]
+        if self.separator["content"][0] in self.separator["content"][1:]:
+            raise ValueError("the end of a word could be taken for the start of the separator")
         self.added = "|".join(re.sub(r"([!-/:-@\[-`{-~])", r"\\\1", token["content"]) for token in added)
         self.by_grapheme = "Precompiled" in normalizers
         self.classes = np.full(256, _LETTER, np.uint8)

@@ -43,11 +43,9 @@ class ExactStepsCallback(TrainerCallback):
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self.override_max_steps and 0 < args.max_steps < UNKNOWN_STEPS:
             # The loop fixes its number of epochs before any later event.
-            dataset = getattr(
-                _caller("__init__", lambda owner: getattr(owner, "args", None) is args), "train_dataset", None
-            )
+            trainer = _caller("__init__", lambda owner: getattr(owner, "args", None) is args)
             _say(args, f"Training for {args.num_train_epochs:g} epochs, not for max_steps={args.max_steps:,}.")
-            args.max_steps = -1 if has_length(dataset) else UNKNOWN_STEPS
+            args.max_steps = -1 if has_length(getattr(trainer, "train_dataset", None)) else UNKNOWN_STEPS
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loader = kwargs["train_dataloader"]
@@ -64,11 +62,8 @@ class ExactStepsCallback(TrainerCallback):
         if isinstance(dataset, RowStream) and not has_length(loader):
             self._stream = dataset
         if dataset is not None:
-            batch = (
-                getattr(loader.batch_sampler, "description", None)
-                or self._batch_rows * args.gradient_accumulation_steps
-            )
-            guards.check_resume(args, state, global_batch=batch)
+            rows = self._batch_rows * args.gradient_accumulation_steps
+            guards.check_resume(args, state, global_batch=getattr(loader.batch_sampler, "description", None) or rows)
         if self._stream:
             self._begin_stream(args, state)
             return
@@ -112,12 +107,10 @@ class ExactStepsCallback(TrainerCallback):
             return
         if self._epoch_start == self._first_step != 0:  # a resumed epoch runs on a copy of the loader
             return
-        made, planned = (
-            state.global_step - self._epoch_start,
-            steps_per_epoch(self._batches, args.gradient_accumulation_steps),
-        )
+        made = state.global_step - self._epoch_start
+        planned = steps_per_epoch(self._batches, args.gradient_accumulation_steps)
         ended = getattr(loader, "end_of_dataloader", made < planned)
-        if ended and made != planned or not ended and made >= planned:
+        if (made != planned) if ended else (made >= planned):
             truth = f"it ended after {made:,} steps" if ended else "it had more rows when the epoch ended"
             _say(
                 args,

@@ -97,6 +97,15 @@ def test_a_stream_goes_on_once_the_file_is_fixed(tok):
     assert head(stream, 900) == head(MultiFileDataset("c", tok, 16).stream(8, 64), 900)
 
 
+def test_a_tokenizer_that_changes_half_way_is_refused():
+    tokenizer = SlowTokenizer(2e-3)
+    dataset = MultiFileDataset("c", tokenizer, 16, num_proc=1)
+    head(dataset.stream(2, 2), 1)
+    tokenizer.offset = 1
+    with pytest.raises(ValueError, match="tokenizer was changed"):
+        dataset.prepare()
+
+
 ENDING = """
 import atexit, multiprocessing, sys, threading, time
 atexit.register(lambda: print("left", [t.name for t in threading.enumerate() if t.name == "hf_multifile"],

@@ -139,6 +139,11 @@ def test_only_lf_ends_a_record():
     ]
 
 
+def test_a_space_after_the_separator_is_text_unless_the_header_has_one_too():
+    assert texts(write("a.csv", 'id, text\n1, a\n2, "b, c"\n')) == ["a", "b, c"]
+    assert texts(write("b.csv", "id,text\n1, a\n")) == [" a"]
+
+
 @pytest.mark.parametrize("name", ["a.txt", "a.JSONL", "comma.csv", "a.tsv"])
 def test_cr_line_ends_are_named(name, tok):
     with pytest.raises(BadRecordError, match="CR alone"):
