@@ -58,7 +58,7 @@ class ExactStepsCallback(TrainerCallback):
         elif self._schedule.functions:
             self._used.add(self._schedule.scheduler)
         dataset = next((layer for layer in wrapped(loader, "dataset") if isinstance(layer, Rows | RowStream)), None)
-        self._batch_rows = getattr(loader, "total_batch_size", None) or state.train_batch_size * args.world_size
+        self._batch_rows = getattr(loader, "total_batch_size", None) or args.train_batch_size * args.world_size
         if isinstance(dataset, RowStream) and not has_length(loader):
             self._stream = dataset
         if dataset is not None:

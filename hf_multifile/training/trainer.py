@@ -96,7 +96,9 @@ class MultiFileTrainerMixin(_Base):
             self._data_seed,
             lambda: self.state.global_step // steps if steps else 0,
         )
-        return loaders.make_loader(dataset, dealer, self._collator_for(dataset), args, persistent=True)
+        loader: Any = loaders.make_loader(dataset, dealer, self._collator_for(dataset), args, persistent=True)
+        loader.total_batch_size = self._train_batch_size * args.world_size  # as accelerate's loaders have it
+        return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> torch.utils.data.DataLoader:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset

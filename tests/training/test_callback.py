@@ -127,11 +127,14 @@ def test_a_resume_on_other_rows_or_another_batch(make, tok):
     stored = json.loads(Path("out/checkpoint-7/trainer_state.json").read_text())["stateful_callbacks"]["hf_multifile"]
     assert stored == {"version": 1, "global_batch": 4, "fingerprint": MultiFileDataset("a.jsonl", tok, 4).fingerprint}
     other = MultiFileDataset("a.jsonl", tok, 3)
-    for changes, message in ({"data": other}, "other rows"), ({"batch": 3}, "another global batch"):
+    for changes, message in (
+        ({"data": other}, "other rows"),
+        ({"accumulation": 2, "epochs": 14 / 3}, "another global batch"),
+    ):
         with pytest.raises(ValueError, match=f"{message}.*ignore_data_skip=True"):
             make(ExactStepsCallback(), **changes).train("out/checkpoint-7")
         assert make(ExactStepsCallback(), ignore_data_skip=True, **changes).train("out/checkpoint-7").global_step == 14
-    same = make(ExactStepsCallback(), batch=2, accumulation=2, restore_callback_states_from_checkpoint=True)
+    same = make(ExactStepsCallback(), restore_callback_states_from_checkpoint=True)
     assert same.train("out/checkpoint-7").global_step == 10
 
 

@@ -3,6 +3,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from helpers import T5, arguments, real_tokenizer, rows, tiny_model, wrapping_tokenizer, write, write_pairs
 from scenarios import corpus, dataset_for, row_losses
 from transformers import AutoModelForSeq2SeqLM, Trainer
@@ -96,6 +97,17 @@ def test_a_step_without_any_target_gives_no_nan():
 def test_a_mode_that_cannot_be_right_is_refused(settings, name):
     with pytest.raises(ValueError, match=name):
         MultiFileTrainer(tiny_model(), arguments(**settings))
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it resumes with the checkpoint's batch size")
+def test_a_resume_keeps_the_global_batch_but_may_divide_it_otherwise():
+    def train(resume=None, **settings):
+        return MultiFileTrainer(tiny_model(), arguments(**settings), train_dataset=corpus()).train(resume).global_step
+
+    steps = train(save_strategy="steps", save_steps=3)
+    assert train("out/checkpoint-3", batch=2, accumulation=2) == steps
+    with pytest.raises(ValueError, match=r"another global batch \(4, now 3\)"):
+        train("out/checkpoint-3", batch=3)
 
 
 def test_label_smoothing_without_decoder_inputs_is_refused():
