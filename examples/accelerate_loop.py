@@ -30,7 +30,7 @@ class LoopArguments:
     use_cpu: bool = field(default=False, metadata={"help": "Needed for several processes without GPUs."})
 
 
-def main() -> None:
+def main() -> Accelerator:
     args, data_args, batching = HfArgumentParser((LoopArguments, DataArguments, Batching)).parse_args_into_dataclasses()
     if data_args.mlm or data_args.streaming:
         raise SystemExit("This loop trains causal models on sized datasets: leave out --mlm and --streaming.")
@@ -83,8 +83,12 @@ def main() -> None:
     if args.output_dir and accelerator.is_main_process:
         accelerator.unwrap_model(model).save_pretrained(args.output_dir)
         tokenizer.save_pretrained(args.output_dir)
-    accelerator.end_training()
+    return accelerator
 
 
 if __name__ == "__main__":
-    main()
+    accelerator = main()
+    # The wrapped model must go before the process group: freeing it afterwards can deadlock with gloo's threads.
+    accelerator.wait_for_everyone()
+    accelerator.free_memory()
+    accelerator.end_training()

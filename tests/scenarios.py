@@ -1,6 +1,7 @@
 """Checks of training that must hold on any number of ranks. Tests call them, and `torchrun` runs this file."""
 
 import datetime
+import gc
 import itertools
 import math
 import os
@@ -382,4 +383,5 @@ if __name__ == "__main__":
             case()
             barrier()
     print("all passed")
+    gc.collect()  # a wrapped model that outlives the process group can deadlock when it is freed
     torch.distributed.destroy_process_group()
