@@ -17,7 +17,7 @@ demo: $(VENV)/.base-installed
 		--train_data_files "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')/*.py" \
 		--model_name_or_path openai-community/gpt2 --from_scratch \
 		--config_overrides '{"n_layer": 2, "n_embd": 64, "n_head": 2}' \
-		--block_size 64 --validation_split_percentage 0.2 --max_steps 150 --learning_rate 3e-3 --warmup_steps 10 \
+		--block_size 64 --validation_split_percentage 0.2 --max_steps 120 --learning_rate 3e-3 --warmup_steps 10 \
 		--logging_steps 15 --save_strategy no --report_to none --output_dir runs/demo
 
 test: $(VENV)/.test$(if $(OLD),-trainer)-installed

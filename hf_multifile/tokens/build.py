@@ -27,6 +27,7 @@ class Build:
         self.failures: dict[int, BaseException] = {}
         self.tokenized: set[int] = set()
         self.progress: dict[int, int] = {}  # bytes read of each task
+        self.awaited: set[int] = set()  # tasks on an executor, whose memos appear before their results come back
         self.news = threading.Event()
         self._pending, self._lock = list(range(first, len(tasks))), threading.Lock()
         self._started = time.time()
@@ -39,10 +40,11 @@ class Build:
                 self._threads[-1].start()
             return
         todo = [(index, tasks[index]) for index in self._pending if not worker.cache.has_task(tasks[index].key)]
+        self.awaited.update(index for index, _ in todo)
         step = len(todo) // _MAX_SUBMISSIONS + 1
         for start in range(0, len(todo), step):
             self._futures.append(executor.submit(_run_elsewhere, worker, todo[start : start + step]))
-            self._futures[-1].add_done_callback(partial(self._collect, todo[start][0]))
+            self._futures[-1].add_done_callback(partial(self._collect, todo[start : start + step]))
 
     @property
     def idle(self) -> bool:
@@ -107,7 +109,7 @@ class Build:
             self.news.set()
         return True
 
-    def _collect(self, first: int, future: Future) -> None:
+    def _collect(self, tasks: list[tuple[int, Task]], future: Future) -> None:
         try:
             for index, results, error in future.result():
                 for number, (memo, tokenized) in enumerate(results):
@@ -117,7 +119,8 @@ class Build:
                 if error:
                     self.failures[index] = error
         except BaseException as failure:
-            self.failures[first] = failure
+            self.failures[tasks[0][0]] = failure
+        self.awaited.difference_update([index for index, _ in tasks])
         self._futures.remove(future)
         self.news.set()
 

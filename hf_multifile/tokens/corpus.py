@@ -149,6 +149,8 @@ class Corpus:
             task, build = self._tasks[self._task], self._running()
             if build:
                 build.news.clear()
+                if self._task in build.awaited:
+                    return False
             # Asked before the memo is looked for: whatever came before a failure, or the end, is there by then.
             idle, failure = (build.idle, build.failures.get(self._task)) if build else (False, None)
             memo = self.store.cache.read_memo(task.key, self._number)
