@@ -18,6 +18,7 @@ PART_BYTES = 8 << 20
 MAX_RECORD_BYTES = 64 << 20
 MAX_STRETCH = 2 << 20  # of a document with no safe cut; a tokenizer needs about 150 times that in memory
 LOOK_BACK = 512
+_REACH = 4096  # of the first look for a boundary
 ENCODING_REMEDY = 'If the file has another encoding, pass encoding=, such as "cp1252" or "utf-16".'
 NO_CUT = f"the text runs on for over {MAX_STRETCH >> 20} MiB with no place where it can be cut safely"
 NO_CUT_REMEDY = 'Such a stretch is seldom language. Remove it, or break it into records (sample_by="line").'
@@ -102,12 +103,15 @@ class _Window:
     def __init__(self, stream: Any, origin: int) -> None:
         self.stream, self.origin, self.data, self.ended = stream, origin, b"", False
 
-    def get(self, start: int, stop: int) -> bytes:
+    def fill(self, stop: int) -> None:
         missing = stop - self.origin - len(self.data)
         if missing > 0 and not self.ended:
             more = self.stream.read(missing)
             self.ended = len(more) < missing
             self.data += more
+
+    def get(self, start: int, stop: int) -> bytes:
+        self.fill(stop)
         return self.data[max(start - self.origin, 0) : stop - self.origin]
 
     def forget(self, stop: int) -> None:
@@ -116,7 +120,7 @@ class _Window:
 
     def search(self, offset: int, boundary: Boundary, limit: int) -> tuple[int, bool] | None:
         """(the first boundary from `offset`, True), (the stream's end, False), or None if `limit` holds neither."""
-        back, reach = min(LOOK_BACK, offset), 4096
+        back, reach = min(LOOK_BACK, offset), _REACH
         while True:
             data = self.get(offset - back, offset + reach)
             if len(data) > back and (found := boundary.find(data, back)) is not None:
@@ -134,6 +138,7 @@ def slices(stream: Any, name: str, boundary: Boundary, *, by_line: bool, only: i
     window = _Window(stream, max(start - LOOK_BACK, 0))
     if start:
         stream.seek(window.origin)
+        window.fill(start + PART_BYTES + _REACH)  # in one read, since each further one copies the window
         found = window.search(start, boundary, PART_BYTES + LOOK_BACK)
         if found is None or not found[1] or found[0] >= start + PART_BYTES:  # an earlier slice runs through this one
             yield Slice(b"", b"", False, 0, 0)
@@ -162,7 +167,9 @@ def slices(stream: Any, name: str, boundary: Boundary, *, by_line: bool, only: i
 
 
 def count_lines(data: bytes) -> int:
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))  # five times as fast as bytes.count
+    """Five times as fast as bytes.count."""
+    array, step = np.frombuffer(data, np.uint8), 1 << 20
+    return sum(int(np.count_nonzero(array[at : at + step] == 10)) for at in range(0, len(array), step))
 
 
 def lines_of(stream: Any, name: str) -> Iterator[str]:

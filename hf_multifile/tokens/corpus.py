@@ -19,6 +19,7 @@ from hf_multifile.reading.parts import PartReader, digest
 from hf_multifile.tokens import definition
 from hf_multifile.tokens.build import Build
 from hf_multifile.tokens.cache import Cache, Memo, cache_root
+from hf_multifile.tokens.engines import cores
 from hf_multifile.tokens.store import Store
 from hf_multifile.tokens.tasks import Task, plan
 from hf_multifile.tokens.worker import Worker
@@ -62,6 +63,7 @@ class Corpus:
         self.tokenized: set[int] = set()
         self.engines: set[str] = set()
         self.skipped: collections.Counter[str] = collections.Counter()
+        self._sides: list[definition.Definition] = []
         self._tasks: list[Task] = []
         self._task = self._number = self._lines = 0  # the next memo, and the lines of its file before it
         self._warned: set[str] = set()
@@ -78,7 +80,7 @@ class Corpus:
         if self._tasks or self.complete:
             return
         self.specials = [definition.Specials.of(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
-        keys = self._fingerprints()
+        keys = self._define()
         self.tokenizer_key = digest(keys)
         cache = Cache(self.root / digest(keys, self.prefix), time.time() if self.reader.options.overwrite_cache else 0)
         self.store = Store(cache, [file.name for file in self.files])
@@ -88,8 +90,7 @@ class Corpus:
         """Take what is tokenized by now, have the rest done in the background, and raise the first error in it."""
         with self._starting_over_on_error():
             if not self._follow():
-                # The copy keeps the user's own calls to the tokenizer from colliding with ours.
-                build = self._running() or self._start(copy.deepcopy(self.tokenizers), None)
+                build = self._running() or self._start(None, background=True)
                 if wait:
                     build.news.wait(0.05)
 
@@ -102,7 +103,7 @@ class Corpus:
             style = {"unit": "B", "unit_scale": True, "disable": int(os.environ.get("LOCAL_RANK", 0)) > 0}
             with transformers_logging.tqdm(total=starts[-1], desc="Tokenizing", **style) as bar:
                 while not self.complete:
-                    build = self._running() or self._start(self.tokenizers, executor)
+                    build = self._running() or self._start(executor)
                     build.news.wait(0.05)
                     self._follow()
                     ahead = (size for index, size in build.progress.copy().items() if index >= self._task)
@@ -132,14 +133,17 @@ class Corpus:
     def _running(self) -> Build | None:
         return self._build if self._build and self._build.pid == os.getpid() else None  # a fork has no threads
 
-    def _fingerprints(self) -> list[str]:
-        return [definition.fingerprint(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
+    def _define(self) -> list[str]:
+        """Take the tokenizers as they are now, and return their fingerprints."""
+        self._sides = [definition.Definition(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
+        return [side.fingerprint() for side in self._sides]
 
-    def _start(self, tokenizers: list[Any], executor: Executor | None) -> Build:
-        if self._was_open and digest(self._fingerprints()) != self.tokenizer_key:
+    def _start(self, executor: Executor | None, background: bool = False) -> Build:
+        if self._was_open and digest(self._define()) != self.tokenizer_key:
             raise ValueError("The tokenizer was changed while its corpus was half tokenized. Make the dataset anew.")
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        worker = Worker(self.store.cache, self.reader, tokenizers, self.prefix, self.reader.options.num_proc or cores)
+        # The copy keeps the user's own calls to the tokenizer from colliding with ours.
+        sides = copy.deepcopy(self._sides) if background else self._sides
+        worker = Worker(self.store.cache, self.reader, sides, self.prefix, self.reader.options.num_proc or cores())
         self._build = Build(worker, self._tasks, self._task, executor)
         return self._build
 
@@ -185,6 +189,7 @@ class Corpus:
         self._lines = self._lines + memo["lines"] if not self.complete and self._tasks[self._task].only else 0
         if self.complete:
             self.stop()
+            self._sides = []
             if self.left_out:
                 logger.warning(
                     f"Left out {len(self.left_out)} file(s) or folder(s), such as {list(self.left_out)[:3]}."

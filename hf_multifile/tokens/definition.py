@@ -4,6 +4,7 @@ import json
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from hf_multifile.reading.parts import digest
@@ -37,35 +38,52 @@ def load(tokenizer: Any) -> Any:
     return AutoTokenizer.from_pretrained(tokenizer)
 
 
-def call(tokenizer: Any, texts: list[str], target: bool, special: bool = False) -> list[list[int]]:
-    """The ids that every engine must match."""
-    quiet = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
-    return tokenizer(**{"text_target" if target else "text": texts}, add_special_tokens=special, **quiet)["input_ids"]
+@dataclass
+class Definition:
+    """A tokenizer in one role. It remembers what it finds out, so make a new one if the tokenizer may have changed."""
 
+    tokenizer: Any
+    target: bool = False
 
-def backend_json(tokenizer: Any) -> tuple[dict[str, Any], str]:
-    """A fast tokenizer's steps up to its model, and its model as JSON text, which is too large to parse idly."""
-    head, _, model = tokenizer.backend_tokenizer.to_str().partition(',"model":')
-    unused = dict.fromkeys(("truncation", "padding", "post_processor", "decoder"))
-    return json.loads(head + "}") | unused, model.removesuffix("}")
+    def __reduce__(self) -> tuple:
+        return Definition, (self.tokenizer, self.target)
 
+    @property
+    def is_fast(self) -> bool:
+        return hasattr(self.tokenizer, "backend_tokenizer")
 
-def fingerprint(tokenizer: Any, target: bool) -> str:
-    """Equal for tokenizers that give equal ids, whatever their path or padding and truncation state."""
-    probe = call(tokenizer, list(AWKWARD), target)
-    is_fast = hasattr(tokenizer, "backend_tokenizer")
-    dropout = is_fast and getattr(tokenizer.backend_tokenizer.model, "dropout", None)
-    if dropout or probe != call(tokenizer, list(AWKWARD), target):
-        raise ValueError(
-            "The tokenizer is random (BPE dropout or sampling), so its ids cannot be cached. Turn that off."
-        )
-    if is_fast:
-        steps, model = backend_json(tokenizer)
-    else:
-        steps, model = {}, repr(_state([tokenizer.get_vocab(), tokenizer.added_tokens_decoder, tokenizer]))
-    languages = [str(getattr(tokenizer, name, None)) for name in ("src_lang", "tgt_lang")]
-    settings = (type(tokenizer).__name__, tokenizer.split_special_tokens, tokenizer.eos_token_id, target, languages)
-    return digest(settings, probe, steps, data=model.encode())
+    @property
+    def name(self) -> str:
+        return self.tokenizer.name_or_path or type(self.tokenizer).__name__
+
+    def call(self, texts: list[str], special: bool = False) -> list[list[int]]:
+        """The ids that every engine must match."""
+        quiet = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
+        given = {"text_target" if self.target else "text": texts}
+        return self.tokenizer(**given, add_special_tokens=special, **quiet)["input_ids"]
+
+    @cached_property
+    def backend(self) -> tuple[dict[str, Any], str]:
+        """A fast tokenizer's steps up to its model, and its model as JSON text, which is too large to parse idly."""
+        head, _, model = self.tokenizer.backend_tokenizer.to_str().partition(',"model":')
+        unused = dict.fromkeys(("truncation", "padding", "post_processor", "decoder"))
+        return json.loads(head + "}") | unused, model.removesuffix("}")
+
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give equal ids, whatever their path or padding and truncation state."""
+        tokenizer, probe = self.tokenizer, self.call(list(AWKWARD))
+        dropout = self.is_fast and getattr(tokenizer.backend_tokenizer.model, "dropout", None)
+        if dropout or probe != self.call(list(AWKWARD)):
+            raise ValueError(
+                "The tokenizer is random (BPE dropout or sampling), so its ids cannot be cached. Turn that off."
+            )
+        if self.is_fast:
+            steps, model = self.backend
+        else:
+            steps, model = {}, repr(_state([tokenizer.get_vocab(), tokenizer.added_tokens_decoder, tokenizer]))
+        languages = [str(getattr(tokenizer, name, None)) for name in ("src_lang", "tgt_lang")]
+        settings = (type(tokenizer).__name__, tokenizer.split_special_tokens, tokenizer.eos_token_id)
+        return digest((*settings, self.target, languages), probe, steps, data=model.encode())
 
 
 def _state(value: Any, depth: int = 3) -> Any:
@@ -100,7 +118,7 @@ class Specials:
 
     @classmethod
     def of(cls, tokenizer: Any, target: bool = False) -> "Specials":
-        (bare,), (wrapped,) = (call(tokenizer, ["a b c"], target, special) for special in (False, True))
+        (bare,), (wrapped,) = (Definition(tokenizer, target).call(["a b c"], special) for special in (False, True))
         starts = [at for at in range(len(wrapped) + 1) if wrapped[at : at + len(bare)] == bare]
         if not starts:
             raise ValueError(f"The tokenizer's special tokens must go around a text, but turn {bare} into {wrapped}.")

@@ -5,6 +5,7 @@ falls after a letter or digit and before whitespace or CJK punctuation. With L a
 it is accepted only if enc(L + R) extends enc(L). What follows is encoded behind L, whose ids are then dropped.
 """
 
+import bisect
 import contextlib
 import itertools
 import logging
@@ -12,13 +13,14 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from hf_multifile.reading.slicing import MAX_STRETCH
-from hf_multifile.tokens import definition
-from hf_multifile.tokens.engines import Engine, Fastokens, Ragged, Reference, equal, join
+from hf_multifile.tokens.bpe import Fastokens
+from hf_multifile.tokens.definition import AWKWARD, Definition
+from hf_multifile.tokens.engines import Engine, Ragged, Reference, equal, join
 from hf_multifile.tokens.words import Words
 
 logger = logging.getLogger(__name__)
@@ -34,6 +36,15 @@ class NoSafeCut(Exception):
     """Its arguments are the text's index and the offset in it from which there is no safe cut."""
 
 
+class _Span(NamedTuple):
+    """The part of a long text that is one chunk, and its L."""
+
+    chunk: int
+    start: int
+    stop: int
+    left: str
+
+
 def _clean(text: str) -> str:
     return _SURROGATE.sub("\ufffd", text).replace("\r\n", "\n")
 
@@ -44,13 +55,13 @@ def context_of(before: str) -> str:
 
 
 def _choose_engine(reference: Reference) -> Engine:
-    tokenizer = reference.tokenizer
-    if not hasattr(tokenizer, "backend_tokenizer"):
+    tokenizer = reference.definition.tokenizer
+    if not reference.definition.is_fast:
         return reference
     with reference.lock:
-        steps, model = definition.backend_json(tokenizer)
+        steps, model = reference.definition.backend
     added = [token["content"] for token in steps["added_tokens"]]
-    awkward = [*definition.AWKWARD, *(f"{token}a {token} b{token}\n{token.upper()}  {token}" for token in added)]
+    awkward = [*AWKWARD, *(f"{token}a {token} b{token}\n{token.upper()}  {token}" for token in added)]
     expected = reference.encode(awkward)
     for make in (lambda: Words(steps, reference), lambda: Fastokens(steps, model, tokenizer.split_special_tokens)):
         with contextlib.suppress(ValueError):  # the engine does not take this tokenizer
@@ -69,8 +80,8 @@ def _are_safe(encode: Callable[[list[str]], Ragged], sides: list[tuple[str, str]
 class Encoder:
     """Thread-safe. Uses the fastest engine that agrees with the tokenizer, and keeps checking that it does."""
 
-    def __init__(self, tokenizer: Any, target: bool, workers: int, lock: threading.Lock, stop: threading.Event) -> None:
-        self.reference, self.stop = Reference(tokenizer, target, workers, lock), stop
+    def __init__(self, definition: Definition, workers: int, lock: threading.Lock, stop: threading.Event) -> None:
+        self.reference, self.stop = Reference(definition, workers, lock), stop
         self._engine: Engine | None = None
         self._loading = threading.Lock()
 
@@ -88,13 +99,10 @@ class Encoder:
     def encode(self, texts: list[str], contexts: dict[int, str]) -> Ragged:
         """`contexts` has L for each text that continues a document."""
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-        cut = sorted({*np.flatnonzero(lengths > CHUNK_CHARS).tolist(), *contexts})
-        if not cut:
-            return self._batched(texts, lengths)
-        chunks: list[str] = []
-        lefts: dict[int, str] = {}
+        chunks: list[str] = []  # a long text stands here once for each of its chunks, and is sliced a batch at a time
+        spans: list[_Span] = []
         spread, done = np.ones(len(texts), np.int64), 0
-        for index in cut:
+        for index in sorted({*np.flatnonzero(lengths > CHUNK_CHARS).tolist(), *contexts}):
             chunks += texts[done:index]
             text, done = texts[index], index + 1
             bounds = [0, *self._cuts(text), len(text)]
@@ -102,18 +110,15 @@ class Encoder:
                 if stop - start > MAX_STRETCH + 2 * CHUNK_CHARS:
                     raise NoSafeCut(index, start)
                 left = text[max(start - CONTEXT, 0) : start] if start else contexts.get(index, "")
-                if left:
-                    lefts[len(chunks)] = left
-                chunks.append(text[start - len(left) : stop] if start else left + text[:stop])
+                spans.append(_Span(len(chunks), start, stop, left))
+                chunks.append(text)
             spread[index] = len(bounds) - 1
+        if not spans:
+            return self._batched(texts, lengths, spans)
         chunks += texts[done:]
-        ids, counts = self._batched(chunks, np.fromiter(map(len, chunks), np.int64, len(chunks)))
-        if lefts:
-            dropped = self._encode(list(lefts.values()))[1]
-            starts = (np.cumsum(counts) - counts)[list(lefts)]
-            kept = zip([0, *(starts + dropped).tolist()], [*starts.tolist(), len(ids)], strict=True)
-            ids = np.concatenate([ids[start:stop] for start, stop in kept])
-            counts[list(lefts)] -= dropped
+        lengths = np.repeat(lengths, spread)
+        lengths[[span.chunk for span in spans]] = [span.stop - span.start for span in spans]
+        ids, counts = self._batched(chunks, lengths, spans)
         return ids, np.add.reduceat(counts, np.cumsum(spread) - spread)
 
     def find_cut(self, text: str, start: int) -> int | None:
@@ -142,14 +147,34 @@ class Encoder:
             pending = [(at + 1, stop) for (at, stop), good in zip(found, safe, strict=True) if not good]
         return sorted(cuts)
 
-    def _batched(self, texts: list[str], lengths: np.ndarray) -> Ragged:
-        sample = [text[:512] for text in texts[:: len(texts) // 4 + 1]]
+    def _batched(self, chunks: list[str], lengths: np.ndarray, spans: list[_Span]) -> Ragged:
+        def work(batch: range) -> Ragged:
+            texts, lefts = chunks[batch.start : batch.stop], {}
+            first, last = (bisect.bisect_left(spans, (edge,)) for edge in (batch.start, batch.stop))
+            for chunk, start, stop, left in spans[first:last]:
+                texts[chunk - batch.start] = left + chunks[chunk][start:stop]
+                if left:
+                    lefts[chunk - batch.start] = left
+            ids, counts = self._encode([*texts, *lefts.values()] if lefts else texts)
+            if not lefts:
+                return ids, counts
+            counts, dropped = counts[: len(texts)], counts[len(texts) :]
+            starts = (np.cumsum(counts) - counts)[list(lefts)]
+            kept = zip([0, *(starts + dropped).tolist()], [*starts.tolist(), counts.sum()], strict=True)
+            counts[list(lefts)] -= dropped
+            return np.concatenate([ids[start:stop] for start, stop in kept]), counts
+
+        starts = {span.chunk: span.start for span in spans}
+        sampled = range(0, len(chunks), len(chunks) // 4 + 1)
+        self._check_engine([chunks[at][starts.get(at, 0) : starts.get(at, 0) + 512] for at in sampled])
+        groups = (np.cumsum(lengths + _TEXT_OVERHEAD) - lengths) // self.engine.batch_chars
+        bounds = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(chunks)]
+        return join(self.engine.map(work, list(itertools.starmap(range, itertools.pairwise(bounds)))))
+
+    def _check_engine(self, sample: list[str]) -> None:
         if self.engine is not self.reference and not equal(self._encode(sample), self.reference.encode(sample)):
             logger.warning(f"The {self.engine.name} engine disagrees with the tokenizer, which takes over.")
             self._engine = self.reference
-        groups = (np.cumsum(lengths + _TEXT_OVERHEAD) - lengths) // self.engine.batch_chars
-        bounds = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(texts)]
-        return join([self._encode(texts[start:stop]) for start, stop in itertools.pairwise(bounds)])
 
     def _encode(self, texts: list[str]) -> Ragged:
         if self.stop.is_set():

@@ -1,30 +1,38 @@
 """Engines turn a list of texts into one flat array of ids and the number of ids of each text."""
 
+import abc
 import itertools
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 
-import fastokens._native
 import numpy as np
-import orjson
 
-from hf_multifile.tokens import definition
+from hf_multifile.tokens.definition import Definition
 
 Ragged = tuple[np.ndarray, np.ndarray]  # ids (unsigned), counts (int64)
 
 
-class Engine(Protocol):
+class Engine(abc.ABC):
     name: str
     batch_chars: int  # how much text to hand over at once
 
+    @abc.abstractmethod
     def encode(self, texts: list[str]) -> Ragged: ...
 
+    def map(self, work: Callable[[range], Ragged], batches: list[range]) -> list[Ragged]:
+        """Run `work`, which calls `encode`, on each batch."""
+        return [work(batch) for batch in batches]
+
+    @abc.abstractmethod
     def close(self) -> None: ...
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def flatten(rows: Sequence[Sequence[int]]) -> Ragged:
@@ -56,45 +64,17 @@ def equal(first: Ragged, second: Ragged) -> bool:
     return np.array_equal(first[0], second[0]) and np.array_equal(first[1], second[1])
 
 
-class Fastokens:
-    """Byte-level BPE in Rust, on every core. Raises if it cannot load the tokenizer."""
-
-    name = "fastokens"
-    batch_chars = 3 << 20
-
-    def __init__(self, steps: dict[str, Any], model: str, split_special_tokens: bool) -> None:
-        parsed = orjson.loads(model)
-        if not any(
-            " " in token for token in parsed.get("vocab", ())
-        ):  # merges as strings load in two thirds of the time
-            parsed["merges"] = [
-                merge if isinstance(merge, str) else " ".join(merge) for merge in parsed.get("merges", ())
-            ]
-        self.backend = fastokens._native.Tokenizer.from_json_str(orjson.dumps(steps | {"model": parsed}).decode())
-        self.split_special_tokens = split_special_tokens
-        # It spreads each call over the cores. Calls from several threads are no faster, and take more memory.
-        self.caller = ThreadPoolExecutor(1)
-
-    def encode(self, texts: list[str]) -> Ragged:
-        call = self.caller.submit(self.backend.encode_batch_flat, texts, False, self.split_special_tokens)
-        ids, offsets = call.result()
-        return narrow(np.frombuffer(ids, "<u4")), np.diff(np.frombuffer(offsets, "<i8"))
-
-    def close(self) -> None:
-        self.caller.shutdown()
-
-
-class Reference:
+class Reference(Engine):
     """The tokenizer itself. A fast one uses every core on its own; a pure-Python one gets a pool of processes."""
 
     name = "tokenizer"
     batch_chars = 1 << 20
 
-    def __init__(self, tokenizer: Any, target: bool, workers: int, lock: threading.Lock) -> None:
-        self.tokenizer, self.target = tokenizer, target
+    def __init__(self, definition: Definition, workers: int, lock: threading.Lock) -> None:
+        self.definition = definition
         self.lock = lock  # a call changes a tokenizer's padding and language state
         can_fork = "fork" in multiprocessing.get_all_start_methods() and not multiprocessing.current_process().daemon
-        self.workers = workers if can_fork and not hasattr(tokenizer, "backend_tokenizer") else 1
+        self.workers = workers if can_fork and not definition.is_fast else 1
         self.pool: ProcessPoolExecutor | None = None
 
     def encode(self, texts: list[str]) -> Ragged:
@@ -102,10 +82,10 @@ class Reference:
             return flatten([])
         with self.lock:
             if self.workers == 1 or sum(map(len, texts)) < 1 << 16:
-                rows = definition.call(self.tokenizer, texts, self.target)
+                rows = self.definition.call(texts)
             else:
                 # Forked, because a spawned process would import the user's script again.
-                context, state = multiprocessing.get_context("fork"), (self.tokenizer, self.target)
+                context, state = multiprocessing.get_context("fork"), (self.definition,)
                 self.pool = self.pool or ProcessPoolExecutor(self.workers, context, _start_worker, state)
                 step = -(-len(texts) // (4 * self.workers))
                 return join(list(self.pool.map(_encode, (texts[i : i + step] for i in range(0, len(texts), step)))))
@@ -116,18 +96,18 @@ class Reference:
             self.pool.shutdown(cancel_futures=True)
 
 
-_worker_state: list[Any] = []
+_definition: list[Definition] = []  # in a process of the pool
 
 
-def _start_worker(tokenizer: Any, target: bool) -> None:
+def _start_worker(definition: Definition) -> None:
     def die_with_parent() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]
         os._exit(1)
 
-    _worker_state[:] = tokenizer, target
+    _definition[:] = [definition]
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=die_with_parent, daemon=True).start()
 
 
 def _encode(texts: list[str]) -> Ragged:
-    return flatten(definition.call(_worker_state[0], texts, _worker_state[1]))
+    return flatten(_definition[0].call(texts))

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hf_multifile.tokens.engines import Ragged, Reference, join, take
+from hf_multifile.tokens.engines import Engine, Ragged, Reference, join, take
 
 _WORDWISE = {"BertNormalizer", "Precompiled", "NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents"}
 _LETTER, _SPACE, _ALONE = range(3)
@@ -26,7 +26,7 @@ def _stages(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return [stage] if stage else []
 
 
-class Words:
+class Words(Engine):
     """Raises ValueError for a tokenizer in which a word's ids might depend on its neighbours."""
 
     name = "words"

@@ -20,6 +20,7 @@ from hf_multifile.reading.records import Records
 from hf_multifile.tokens import engines, pieces
 from hf_multifile.tokens.cache import GROUP, Cache, Memo, Run
 from hf_multifile.tokens.checksum import checksum
+from hf_multifile.tokens.definition import Definition
 from hf_multifile.tokens.encoder import Encoder, NoSafeCut, context_of
 from hf_multifile.tokens.tasks import Task
 
@@ -44,8 +45,8 @@ class Stored(NamedTuple):
 class Worker:
     """Shared by the threads of one process. It pickles, for an executor, without its engines."""
 
-    def __init__(self, cache: Cache, reader: PartReader, tokenizers: list[Any], prefix: str, workers: int) -> None:
-        self.cache, self.reader, self.tokenizers, self.prefix, self.workers = cache, reader, tokenizers, prefix, workers
+    def __init__(self, cache: Cache, reader: PartReader, sides: list[Definition], prefix: str, workers: int) -> None:
+        self.cache, self.reader, self.sides, self.prefix, self.workers = cache, reader, sides, prefix, workers
         self.id = uuid.uuid4().hex
         self.stop = threading.Event()
         self._setup, self._calls = threading.Lock(), threading.Lock()
@@ -55,7 +56,7 @@ class Worker:
         self._cuts = slicing.safe_cuts(lambda text, start: self._encoder(0).find_cut(text, start))
 
     def __reduce__(self) -> tuple:
-        return Worker, (self.cache, self.reader, self.tokenizers, self.prefix, 1), {"id": self.id}
+        return Worker, (self.cache, self.reader, self.sides, self.prefix, 1), {"id": self.id}
 
     def close(self) -> None:
         for encoder in self._encoders.values():
@@ -89,7 +90,7 @@ class Worker:
     def _encoder(self, side: int) -> Encoder:
         with self._setup:
             if side not in self._encoders:
-                self._encoders[side] = Encoder(self.tokenizers[side], side == 1, self.workers, self._calls, self.stop)
+                self._encoders[side] = Encoder(self.sides[side], self.workers, self._calls, self.stop)
         return self._encoders[side]
 
     def _parts(self, task: Task, left: list[str], progress: Callable[[int], None]) -> Iterator[tuple[int, Part]]:
@@ -129,7 +130,7 @@ class Worker:
         if missing := {part.key: (index, part) for index, part in group if homes[part.key] not in metas}:
             name = next(iter(missing)) if len(missing) == 1 else GROUP + digest(*missing)
             buffers = self._tokenize(task, list(missing.values()))
-            self.cache.describe(" to ".join(t.name_or_path or type(t).__name__ for t in self.tokenizers))
+            self.cache.describe(" to ".join(side.name for side in self.sides))
             self._written.add(name)
             metas[name] = self.cache.write_piece(name, buffers).meta()
             homes |= dict.fromkeys(missing, name)
@@ -151,7 +152,7 @@ class Worker:
         lines = np.frombuffer(b"".join(records.lines for records in parsed), np.uintc)
         contexts = {at: context_of(part.before) for at, (_, part) in zip(firsts, group, strict=False) if part.before}
         sides = []
-        for side in range(len(self.tokenizers)):
+        for side in range(len(self.sides)):
             columns = [r.columns[side] if side < len(r.columns) else [""] * len(r.lines) for r in parsed]
             texts = columns[0] if len(columns) == 1 else list(itertools.chain.from_iterable(columns))
             texts = [self.prefix + text for text in texts] if self.prefix and not side else texts
@@ -178,7 +179,8 @@ class Worker:
             blank = records.blank + (width - 1) * (len(records.lines) - (stop - start))
             parts[part.key] = [width * start, width * (stop - start), records.bad, records.first_bad, blank]
         meta = {"engine": self._encoder(0).engine.name, "parts": parts}
-        return pieces.serialize(ids, counts, np.repeat(lines[kept], width), self.tokenizers[0].eos_token_id, meta)
+        eos = self.sides[0].tokenizer.eos_token_id
+        return pieces.serialize(ids, counts, np.repeat(lines[kept], width), eos, meta)
 
     def _memo(self, stored: list[Stored], left: list[str], last: bool) -> Memo:
         spans: list[list[Any]] = []

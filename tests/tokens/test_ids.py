@@ -1,14 +1,21 @@
+import collections
+import contextlib
 import copy
+import glob
 import gzip
+import itertools
+import os
 import random
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 from helpers import BERT, GPT2, T5, SlowTokenizer, documents, jsonl, number_tokenizer, real_tokenizer, rows, text, write
 
 from hf_multifile import BadRecordError, MultiFileDataset, tokenizer_from_vocab
-from hf_multifile.tokens import engines
+from hf_multifile.tokens import bpe, engines
+from hf_multifile.tokens.definition import Definition
 from hf_multifile.tokens.encoder import Encoder
 
 ENGINES = {
@@ -76,10 +83,39 @@ def test_added_tokens(name, added, tiny_pieces):
 def test_the_word_engine_on_a_sweep_of_code_points(name):
     points = [*range(0x3100), *range(0xFB00, 0x10000), *range(0x3100, 0xD800, 37), *range(0x10000, sys.maxunicode, 499)]
     texts = [f"{c}a {c} b{c}\n{c}c{c},{c}" for c in map(chr, points)]
-    encoder = Encoder(real_tokenizer(name), False, 1, threading.Lock(), threading.Event())
+    encoder = Encoder(Definition(real_tokenizer(name)), 1, threading.Lock(), threading.Event())
     expected = engines.flatten(real_tokenizer(name)(texts, add_special_tokens=False)["input_ids"])
     assert engines.equal(encoder.encode(texts, {}), expected)
     assert encoder.engine.name == "words"
+
+
+def test_merges_with_quotes_and_backslashes_reach_the_engine_whole():
+    signs = ['"', "\\", ",", "]", "[", "}", ":"]
+    texts = ["".join(word) for size in (1, 2, 3, 4) for word in itertools.product(signs, repeat=size)]
+    engine = bpe.Fastokens(*Definition(real_tokenizer(GPT2)).backend, False)
+    assert engines.equal(engine.encode(texts), engines.flatten(real_tokenizer(GPT2)(texts)["input_ids"]))
+
+
+def test_threads_are_replaced_and_none_is_left(monkeypatch, tiny_pieces):
+    """Only a thread's end frees the words that fastokens remembered on it."""
+    batches, encode = collections.Counter(), bpe.Fastokens.encode
+
+    def counting(engine, texts):
+        batches[threading.current_thread()] += 1
+        return encode(engine, texts)
+
+    monkeypatch.setattr(bpe.Fastokens, "encode", counting)
+    monkeypatch.setattr(bpe.Fastokens, "batch_chars", 100)
+    monkeypatch.setattr(bpe, "LIFETIME", 2)
+    monkeypatch.setattr(bpe, "cores", lambda: 2)
+    item, before = awkward_text(random.Random(0), 3000), dict(os.environ)
+    found = own_ids(write("a.txt", item), real_tokenizer(GPT2), sample_by="document", num_proc=2)
+    assert found == ([real_tokenizer(GPT2)(item)["input_ids"]], "fastokens")
+    assert len(batches) > 20 and not any(thread.is_alive() for thread in batches)
+    assert dict(os.environ) == before
+    for path in glob.glob("/proc/self/task/*/comm"):
+        with contextlib.suppress(OSError):  # the thread has just ended
+            assert not Path(path).read_text().startswith("fastokens")
 
 
 def test_split_special_tokens_is_another_tokenizer():
