@@ -2,6 +2,7 @@
 
 import gzip
 import shutil
+import statistics
 import string
 import struct
 import tempfile
@@ -33,9 +34,10 @@ def _write_copies(pattern: str, folder: Path, copies: int) -> None:
         shutil.copyfileobj(one, zipped)
 
 
-def _warm_open(folder: str, tokenizer: Any, pattern: str) -> float:
-    ours(folder, tokenizer, pattern)
-    return timed(ours, folder, tokenizer, pattern, repeats=9)[0]
+def _warm_opens(folder: str, tokenizer: Any, patterns: list[str]) -> list[float]:
+    """The corpora take turns. The first round fills the cache."""
+    rounds = [[timed(ours, folder, tokenizer, pattern)[0] for pattern in patterns] for _ in range(42)]
+    return [statistics.median(seconds) for seconds in zip(*rounds[1:], strict=True)]
 
 
 def _first_batch(folder: str, tokenizer: Any, pattern: str) -> float:
@@ -57,11 +59,12 @@ def tenfold(flags: Any) -> Results:
             in_process(_write_copies, flags.text, folder, copies)
         for label, pattern in ("many files", "many/*.txt"), ("one file", "one.txt"), ("one gzip file", "one.txt.gz"):
             patterns = [f"{folder}/{pattern}" for folder in folders]
-            cold = [measure(ours, GPT2, each) for each in patterns]
+            rounds = [[measure(ours, GPT2, each) for each in patterns] for _ in range(3)]
+            cold = list(zip(*rounds, strict=True))
             figures = {
-                "seconds": [run.seconds for run in cold],
-                "peak MB": [run.peak_mb for run in cold],
-                "warm open seconds": [measure(_warm_open, GPT2, each).value for each in patterns],
+                "seconds": [statistics.median(run.seconds for run in runs) for runs in cold],
+                "peak MB": [statistics.median(run.peak_mb for run in runs) for runs in cold],
+                "warm open seconds": measure(_warm_opens, GPT2, patterns).value,
                 "first batch seconds": [measure(_first_batch, GPT2, each, repeats=3).value for each in patterns],
             }
             results[f"tenfold, {label}"] = {key: [*pair, pair[1] / pair[0]] for key, pair in figures.items()}
@@ -81,7 +84,8 @@ def _billion_rows(folder: str, tokenizer: Any) -> dict[str, float]:
             file.write(pieces.header(2, size, 1, 0, 2) + struct.pack("<3I", 0, size, 1))
             file.seek(2 * size, 1)
             file.write(b"{}")
-            store.append([list(Run(str(number), file.tell(), 0, 1, size, 0, 0, False, False))], 0, 0, [[0, "", 0, 1]])
+            run = Run(str(number), file.tell(), 0, 1, size, 0, 0, False, False)
+        store.append(store.summary() | {"runs": [run], "parts": [[0, "", 0, 1]]})
     model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=4, n_head=1))
     args = TrainingArguments(folder, max_steps=1, save_strategy="no", report_to=[], disable_tqdm=True, use_cpu=True)
     trainer = MultiFileTrainer(model, args, train_dataset=dataset)

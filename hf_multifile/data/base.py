@@ -145,7 +145,7 @@ class Rows(torch.utils.data.Dataset, abc.ABC):
 
     def _report(self, documents: int, tally: Tally, dropped: dict[str, int], **more: Any) -> Report:
         corpora = list({id(corpus): corpus for corpus in self._corpora()}.values())
-        reasons = {reason for corpus in corpora for reason in corpus.skipped}
+        stores = [corpus.store for corpus in corpora]
         return Report(
             sum(len(corpus.files) for corpus in corpora),
             sum(len(corpus.tokenized) for corpus in corpora),
@@ -155,8 +155,8 @@ class Rows(torch.utils.data.Dataset, abc.ABC):
             tally.added,
             tally.repeated,
             dropped=dropped,
-            skipped={reason: sum(corpus.skipped[reason] for corpus in corpora) for reason in sorted(reasons)},
-            engine=", ".join(sorted({engine for corpus in corpora for engine in corpus.engines})),
+            skipped={reason: sum(store.skipped[reason] for store in stores) for reason in stores[0].skipped},
+            engine=", ".join(sorted({engine for store in stores for engine in store.engines})),
             files_left_out=[name for corpus in corpora for name in corpus.left_out],
             **more,
         )
@@ -169,6 +169,6 @@ def refuse_unknown(options: dict[str, Any], owner: str) -> None:
 
 def require_text(corpus: Corpus) -> None:
     if not corpus.store.runs:
-        skipped = "".join(f" {count:,} {reason} were skipped." for reason, count in corpus.skipped.items() if count)
-        names = corpus.store.names
+        names, counts = corpus.store.names, corpus.store.skipped
+        skipped = "".join(f" {count:,} {reason} were skipped." for reason, count in counts.items() if count)
         raise ValueError(f"The corpus is empty: its {len(names)} file(s), such as {names[0]}, hold no text.{skipped}")

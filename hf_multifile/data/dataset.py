@@ -108,8 +108,7 @@ class MultiFileDataset(Rows):
         All kinds take `pad_to_multiple_of` and `pad_to_max_length`. Masked rows take `mlm_probability`,
         `whole_word_mask` and `seed`. Packed rows take `flatten`, and `model`, to refuse one that would leak.
         """
-        corpus = self._corpus
-        specials = corpus.specials[0] if corpus.complete else definition.Specials.of(corpus.tokenizers[0])
+        corpus, specials = self._corpus, self._corpus.input_specials
         options |= {"pad_id": specials.pad, "pad_to": self.block_size if pad_to_max_length else 0}
         if self._kind == "mlm":
             if options.pop("whole_word_mask", False):

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_multifile.tokens.cache import Run
 from hf_multifile.tokens.store import Store
 
 _MAX_MAPS = 8192  # the kernel allows a process about 65,000
@@ -96,9 +95,12 @@ class Layout:
                         return  # whether the document is long enough is not known yet
                     stop, tokens = stop + 1, tokens + runs[stop].tokens
                 self._short.update(range(index, stop) if tokens < self.min_tokens else ())
-            if self._is_regular(run):
+            if index in self._short:
+                own = width = 0
+            elif self.min_tokens <= 1 or run.continued or run.open:  # no piece is opened
+                suffixes = run.entries * len(frame.suffix) - run.eos * frame.merge_eos
                 own = run.tokens
-                width = own + run.entries * len(frame.prefix + frame.suffix) - run.eos * frame.merge_eos
+                width = own + (run.entries - run.continued) * len(frame.prefix) + suffixes * (not run.open)
             else:
                 own, width = (int(array.sum()) for array in self._measure(index, self.store.open(run)))
             self.tokens += own
@@ -171,9 +173,6 @@ class Layout:
                     yield table, index, entry, begin, end
                 begin, entry = end, entry + 1
 
-    def _is_regular(self, run: Run) -> bool:
-        return self.min_tokens <= 1 and not run.continued and not run.open
-
     def _measure(self, index: int, piece: Any) -> tuple[np.ndarray, np.ndarray]:
         """Each entry's own tokens and its width in the stream; both are 0 for one that is left out."""
         run, frame = self.store.runs[index], self.frame
@@ -189,7 +188,7 @@ class Layout:
         run, frame = self.store.runs[index], self.frame
         piece = self.store.open(run)
         starts = piece.starts[run.first : run.first + run.entries + 1].data
-        if self._is_regular(run) and run.entries > 64:
+        if self.min_tokens <= 1 and run.entries > 64:
             eos_entries = piece.eos_entries.data if frame.merge_eos else ()
             offsets: Any = _Offsets(starts, eos_entries, run.first, len(frame.prefix + frame.suffix))
         else:

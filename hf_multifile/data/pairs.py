@@ -79,10 +79,8 @@ class MultiFilePairDataset(Rows):
 
     def collator(self, *, model: Any = None, pad_to_max_length: bool = False, **options: Any) -> PairCollator:
         """The collator for these rows. With `model` it adds `decoder_input_ids`, which label smoothing needs."""
-        corpus = self._corpus
-        specials = corpus.specials[0] if corpus.complete else definition.Specials.of(corpus.tokenizers[0])
         shift, pad_to = None if model is None else label_shifter(model), self.max_length * pad_to_max_length
-        return PairCollator(pad_id=specials.pad, pad_to=pad_to, shift=shift, **options)
+        return PairCollator(pad_id=self._corpus.input_specials.pad, pad_to=pad_to, shift=shift, **options)
 
     @property
     def _kind(self) -> str:

@@ -43,6 +43,10 @@ def cache_root(token_cache_dir: Any) -> Path:
     return Path(root).expanduser().absolute() / f"v{FORMAT_VERSION}"
 
 
+def memo_name(key: str, number: int) -> str:
+    return f"{key}-{number}"
+
+
 class Cache:
     def __init__(self, folder: Path, not_before: float = 0) -> None:
         self.folder = folder
@@ -87,7 +91,7 @@ class Cache:
 
     def read_memo(self, key: str, number: int) -> Memo | None:
         """The memo, unless it or one of its pieces is missing or damaged."""
-        path = f"{self.folder}/memos/{key}-{number}"
+        path = f"{self.folder}/memos/{memo_name(key, number)}"
         try:
             with open(path, "rb") as file:
                 memo, used = orjson.loads(file.read()), os.fstat(file.fileno()).st_mtime
@@ -108,7 +112,7 @@ class Cache:
 
     def write_memo(self, key: str, number: int, memo: Memo) -> None:
         with contextlib.suppress(PermissionError):  # a read-only cache serves moved files too, at the cost of hashing
-            self._publish(self.folder / "memos" / f"{key}-{number}", [orjson.dumps(memo)], sync=False)
+            self._publish(self.folder / "memos" / memo_name(key, number), [orjson.dumps(memo)], sync=False)
 
     def describe(self, tokenizer: str) -> None:
         if not (self.folder / "tokenizer").exists():
@@ -172,17 +176,22 @@ class Cache:
 
     def prune(self, days: float) -> int:
         """Delete what no dataset has opened for `days`, and what killed jobs left. Returns the bytes freed."""
+
+        def is_old(path: Path) -> bool:
+            return (time.time() - path.stat().st_mtime) / _DAY >= (min(days, 1) if path.suffix else days)
+
         freed, wanted = 0, set[str]()
-        for kind in ("memos", "pieces", "locks"):
-            for path in list(self.folder.glob(f"{kind}/*")):
-                with contextlib.suppress(FileNotFoundError, orjson.JSONDecodeError):
-                    info = path.stat()
-                    age = (time.time() - info.st_mtime) / _DAY
-                    if age >= (min(days, 1) if path.suffix else days) and path.name not in wanted:
-                        path.unlink()
-                        freed += info.st_size
-                    elif kind == "memos":
-                        wanted.update(run[0] for run in orjson.loads(path.read_bytes())["runs"])
+        for path in self.folder.glob("memos/*"):
+            with contextlib.suppress(FileNotFoundError, orjson.JSONDecodeError):
+                if not is_old(path):
+                    memo = orjson.loads(path.read_bytes())
+                    wanted.update([run[0] for run in memo["runs"]], memo.get("memos", ()))
+        for path in [path for kind in ("memos", "pieces", "locks") for path in self.folder.glob(f"{kind}/*")]:
+            with contextlib.suppress(FileNotFoundError):
+                if is_old(path) and path.name not in wanted:
+                    size = path.stat().st_size
+                    path.unlink()
+                    freed += size
         if not any(self.folder.glob("*/*")):
             with contextlib.suppress(OSError):
                 for path in list(self.folder.iterdir()):

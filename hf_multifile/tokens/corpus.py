@@ -1,6 +1,5 @@
 """A corpus: files and a tokenizer, and the following of their memos, in order, into a store."""
 
-import collections
 import contextlib
 import copy
 import itertools
@@ -18,10 +17,10 @@ from hf_multifile.reading.files import Patterns, find_files
 from hf_multifile.reading.parts import PartReader, digest
 from hf_multifile.tokens import definition
 from hf_multifile.tokens.build import Build
-from hf_multifile.tokens.cache import Cache, Memo, cache_root
+from hf_multifile.tokens.cache import Cache, Memo, cache_root, memo_name
 from hf_multifile.tokens.engines import cores
 from hf_multifile.tokens.store import Store
-from hf_multifile.tokens.tasks import Task, plan
+from hf_multifile.tokens.tasks import Planner, Task
 from hf_multifile.tokens.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -56,15 +55,15 @@ class Corpus:
                     f"{data_files!r} matches {len(self.files)} file(s) but {target_files!r} matches "
                     f"{len(self.targets)}. Each source file needs one target file, in the same order."
                 )
-        self.left_out = dict.fromkeys(left_out)
+        self._unmatched = left_out
         self.tokenizers, self.reader, self.prefix = tokenizers, reader, prefix
         self.root = cache_root(options.token_cache_dir)
         self.complete = self._was_open = False
         self.tokenized: set[int] = set()
-        self.engines: set[str] = set()
-        self.skipped: collections.Counter[str] = collections.Counter()
         self._sides: list[definition.Definition] = []
+        self._key = ""
         self._tasks: list[Task] = []
+        self._memo_names: list[str] = []
         self._task = self._number = self._lines = 0  # the next memo, and the lines of its file before it
         self._warned: set[str] = set()
         self._build: Build | None = None
@@ -72,11 +71,21 @@ class Corpus:
     def __getstate__(self) -> dict[str, Any]:
         state = self.__dict__ | {"_build": None}
         if self.complete:  # rows need neither, and a tokenizer takes megabytes
-            state |= {"tokenizers": [], "reader": None, "_tasks": []}
+            state |= {"tokenizers": [], "reader": None, "_tasks": [], "_memo_names": []}
         return state
 
+    @property
+    def left_out(self) -> list[str]:
+        """The files, folders and members that were passed over."""
+        return list(dict.fromkeys([*self._unmatched, *itertools.starmap(self.store.name, self.store.left_out)]))
+
+    @property
+    def input_specials(self) -> definition.Specials:
+        """Those of the first tokenizer, without opening the corpus."""
+        return self.specials[0] if self.complete else definition.Specials.of(self.tokenizers[0])
+
     def open(self) -> None:
-        """Settle the tokenizer and the files' stamps."""
+        """Settle the tokenizer and the files' stamps. A corpus that was finished before is then complete."""
         if self._tasks or self.complete:
             return
         self.specials = [definition.Specials.of(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
@@ -84,7 +93,12 @@ class Corpus:
         self.tokenizer_key = digest(keys)
         cache = Cache(self.root / digest(keys, self.prefix), time.time() if self.reader.options.overwrite_cache else 0)
         self.store = Store(cache, [file.name for file in self.files])
-        self._tasks = list(plan(self.files, self.targets, self.reader))
+        planner = Planner(self.files, self.targets, self.reader)
+        if summary := cache.read_memo(planner.key, 0):
+            self._append(summary)
+            self._end()
+        else:
+            self._key, self._tasks, self._memo_names = planner.key, list(planner.tasks()), []
 
     def advance(self, wait: bool = False) -> None:
         """Take what is tokenized by now, have the rest done in the background, and raise the first error in it."""
@@ -127,7 +141,6 @@ class Corpus:
             self.stop()
             if not self.complete:
                 self._tasks, self._task, self._number, self._lines = [], 0, 0, 0
-                self.skipped.clear()
             raise
 
     def _running(self) -> Build | None:
@@ -171,26 +184,32 @@ class Corpus:
         return True
 
     def _take(self, task: Task, memo: Memo) -> None:
-        for at, count, line, cause, remedy in memo["bad"]:
-            file, member, base, _ = memo["parts"][at]
-            error = BadRecordError(self.store.name(task.first + file, member), self._lines + base + line, cause, remedy)
+        parts = [
+            [task.first + file, member, self._lines + line, entries] for file, member, line, entries in memo["parts"]
+        ]
+        self._append(memo | {"parts": parts, "left_out": [[task.first, member] for member in memo["left_out"]]})
+        self._memo_names.append(memo_name(task.key, self._number))
+        self._task, self._number = (self._task + 1, 0) if memo["last"] else (self._task, self._number + 1)
+        if self._task < len(self._tasks):
+            self._lines = self._lines + memo["lines"] if self._tasks[self._task].only else 0
+            return
+        self._end()
+        with contextlib.suppress(OSError):  # a full disk must not keep a finished corpus from opening
+            self.store.cache.write_memo(self._key, 0, self.store.summary() | {"memos": self._memo_names})
+
+    def _append(self, summary: Memo) -> None:
+        for at, _, line, cause, remedy in summary["bad"]:
+            file, member, before, _ = summary["parts"][at]
+            error = BadRecordError(self.store.name(file, member), before + line, cause, remedy)
             if self.reader.options.on_bad_record == "error":
                 raise error
-            self.skipped["bad records"] += count
             if error.file not in self._warned:
                 self._warned.add(error.file)
                 logger.warning(f"Skipping the bad records of {error.file}. The first is at line {error.line}: {cause}.")
-        self.store.append(memo["runs"], task.first, self._lines, memo["parts"])
-        self.skipped["pairs with a blank side"] += memo["blank"]
-        self.engines.update(memo["engines"])
-        self.left_out |= dict.fromkeys(self.store.name(task.first, member) for member in memo["left_out"])
-        self._task, self._number = (self._task + 1, 0) if memo["last"] else (self._task, self._number + 1)
-        self.complete = self._task == len(self._tasks)
-        self._lines = self._lines + memo["lines"] if not self.complete and self._tasks[self._task].only else 0
-        if self.complete:
-            self.stop()
-            self._sides = []
-            if self.left_out:
-                logger.warning(
-                    f"Left out {len(self.left_out)} file(s) or folder(s), such as {list(self.left_out)[:3]}."
-                )
+        self.store.append(summary)
+
+    def _end(self) -> None:
+        self.complete, self._sides = True, []
+        self.stop()
+        if left_out := self.left_out:
+            logger.warning(f"Left out {len(left_out)} file(s) or folder(s), such as {left_out[:3]}.")

@@ -1,11 +1,12 @@
-"""The tokens of one corpus: its runs in order, and where each entry came from."""
+"""The tokens of one corpus: its runs in order, where each entry came from, and what was skipped."""
 
 import bisect
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from hf_multifile.tokens.cache import Cache, Run
+from hf_multifile.tokens.cache import Cache, Memo, Run
 from hf_multifile.tokens.checksum import combine
 from hf_multifile.tokens.pieces import Piece
 
@@ -24,15 +25,33 @@ class Store:
         self.cache, self.names = cache, names
         self.runs: list[Run] = []
         self.run_starts = [0]  # in entries
-        self._origins: list[tuple[int, int, list]] = []  # for each memo: first file, lines before, parts
-        self._origin_starts: list[int] = []
+        self.parts: list[list] = []  # file, member, lines before, entries
+        self.bad: list[list] = []  # part, bad records, and the first one's line, cause and remedy
+        self.blank = 0
+        self.engines: set[str] = set()
+        self.left_out: list[list] = []  # file, member
+        self._part_starts = [0]
 
-    def append(self, runs: list[list], first_file: int, lines_before: int, parts: list) -> None:
-        self._origins.append((first_file, lines_before, parts))
-        self._origin_starts.append(self.run_starts[-1])
-        for run in map(Run._make, runs):
-            self.runs.append(run)
-            self.run_starts.append(self.run_starts[-1] + run.entries)
+    def append(self, summary: Memo) -> None:
+        """Add the next stretch of the corpus, given in the form of `summary`."""
+        runs = list(map(Run._make, summary["runs"]))
+        self.runs += runs
+        self.run_starts[-1:] = accumulate([run.entries for run in runs], initial=self.run_starts[-1])
+        self.bad += [[len(self.parts) + part, *rest] for part, *rest in summary["bad"]]
+        self.parts += summary["parts"]
+        self._part_starts[-1:] = accumulate([part[3] for part in summary["parts"]], initial=self._part_starts[-1])
+        self.blank += summary["blank"]
+        self.engines.update(summary["engines"])
+        self.left_out += summary["left_out"]
+
+    def summary(self) -> Memo:
+        """All of its memos in one, with files counted from the corpus's start and lines from each file's."""
+        kept = {name: getattr(self, name) for name in ("parts", "bad", "blank", "left_out")}
+        return kept | {"runs": list(map(list, self.runs)), "engines": sorted(self.engines)}
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        return {"bad records": sum(entry[1] for entry in self.bad), "pairs with a blank side": self.blank}
 
     @property
     def tokens(self) -> int:
@@ -62,9 +81,6 @@ class Store:
         index = bisect.bisect_right(self.run_starts, entry) - 1
         run = self.runs[index]
         line = int(self.open(run).lines[run.first + entry - self.run_starts[index]])
-        origin = bisect.bisect_right(self._origin_starts, entry) - 1
-        first_file, lines_before, parts = self._origins[origin]
-        ends = np.cumsum([part[3] for part in parts])
-        file, member, base, _ = parts[np.searchsorted(ends, entry - self._origin_starts[origin], "right")]
+        file, member, before, _ = self.parts[bisect.bisect_right(self._part_starts, entry) - 1]
         # Only a whole file is stored in fragments, and that document starts at the top.
-        return Location(self.name(first_file + file, member), 1 if run.continued else lines_before + base + line)
+        return Location(self.name(file, member), 1 if run.continued else before + line)

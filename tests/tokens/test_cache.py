@@ -1,8 +1,10 @@
 import errno
 import gzip
+import json
 import os
 import shutil
 import struct
+import zipfile
 from pathlib import Path
 
 import numpy as np
@@ -10,10 +12,10 @@ import pytest
 import transformers
 from helpers import documents, jsonl, number_tokenizer, pieces, rows, text, write
 
-from hf_multifile import MultiFileDataset
+from hf_multifile import BadRecordError, MultiFileDataset
 from hf_multifile.data.layout import Frame, Layout
 from hf_multifile.tokens import pieces as piece_format
-from hf_multifile.tokens.cache import Cache, Run
+from hf_multifile.tokens.cache import Cache, Run, caches
 from hf_multifile.tokens.store import Store
 from hf_multifile.tokens.worker import Worker
 
@@ -53,6 +55,58 @@ def test_a_warm_open_reads_no_file(corpus, tok, monkeypatch):
     read(tok).prepare()
     monkeypatch.setattr(Worker, "run", lambda *args: pytest.fail("read again"))
     assert rows(read(tok)) == DOCUMENTS
+
+
+@pytest.mark.parametrize("sample_by", ["line", "document"])
+def test_a_warm_open_reads_one_memo_and_maps_no_piece(tok, tiny_pieces, monkeypatch, sample_by):
+    write("a.txt", "".join(text(ids) + "\n" for ids in DOCUMENTS))
+    write("b.txt.gz", gzip.compress(Path("a.txt").read_bytes()))
+    size, reads, read_memo = len(MultiFileDataset("*", tok, 9, sample_by=sample_by)), [], Cache.read_memo
+    monkeypatch.setattr(Cache, "read_memo", lambda *args: reads.append(args) or read_memo(*args))
+    monkeypatch.setattr(piece_format.Piece, "__init__", lambda *args: pytest.fail("mapped a piece"))
+    separators = 2 * len(DOCUMENTS) if sample_by == "line" else 2
+    warm = len(MultiFileDataset("*", tok, 9, sample_by=sample_by))
+    assert (warm, len(reads)) == (size, 1) == ((2 * sum(map(len, DOCUMENTS)) + separators) // 9, 1)
+
+
+def summaries(cache):
+    return [path for path in cache.glob("v1/*/memos/*") if "memos" in json.loads(path.read_bytes())]
+
+
+def test_the_summary_tells_what_the_memos_tell(tok, tiny_pieces, cache, monkeypatch):
+    """A cache without a summary, as the first release wrote it, opens whole and gains one."""
+
+    def everything():
+        dataset = read(tok, "*", on_bad_record="skip")
+        places = [dataset.locate(row) for row in range(len(dataset))]
+        with pytest.raises(BadRecordError, match="b.jsonl, line 91"):
+            len(read(tok, "*"))
+        return rows(dataset), places, dataset.report.records_skipped, dataset.report.files_left_out
+
+    write("a.txt", "5")
+    write("b.jsonl", jsonl(DOCUMENTS[:90]) + "{\n" + jsonl(DOCUMENTS[90:]) + "{\n")
+    with zipfile.ZipFile("c.zip", "w") as archive:
+        archive.writestr("README.md", "7")
+        archive.writestr("d.txt", "\n6")
+    lines = [("a.txt", 1), *(("b.jsonl", line) for line in range(1, 202) if line != 91), ("c.zip::d.txt", 2)]
+    expected = [[5], *DOCUMENTS, [6]], [[place] for place in lines], 2, ["c.zip::README.md"]
+    assert everything() == expected
+    monkeypatch.setattr(Worker, "run", lambda *args: pytest.fail("read again"))
+    assert everything() == expected
+    (summary,) = summaries(cache)
+    summary.unlink()
+    assert (everything(), summaries(cache)) == (expected, [summary])
+
+
+def test_pruning_keeps_the_memos_of_a_corpus_in_use(corpus, tok, cache):
+    read(tok).prepare()
+    in_use = set(cache.glob("v1/*/*/*"))
+    read(tok, write("other.txt", "77")).prepare()
+    for path in cache.rglob("*"):
+        os.utime(path, (1, 1))
+    read(tok).prepare()
+    assert caches(None)[0].prune(30) > 0
+    assert set(cache.glob("v1/*/*/*")) == in_use
 
 
 def test_only_added_and_edited_files_are_redone(corpus, tok, cache):
@@ -169,7 +223,8 @@ def test_a_cache_of_more_than_2_to_the_32_tokens(tmp_path):
             file.write(piece_format.header(2, size, 1, 0, 2) + struct.pack("<3IH", 0, size, number + 1, 10 + number))
             file.seek(2 * (size - 2), 1)
             file.write(struct.pack("<H", 20 + number) + b"{}")
-            store.append([Run(str(number), file.tell(), 0, 1, size, 0, 0, False, False)], 0, 0, [[0, "", 0, 1]])
+            run = Run(str(number), file.tell(), 0, 1, size, 0, 0, False, False)
+        store.append(Store(store.cache, []).summary() | {"runs": [run], "parts": [[0, "", 0, 1]]})
     layout = Layout(store, Frame(suffix=(1,)), 1)
     layout.extend()
     edge = 2 * (size + 1)
