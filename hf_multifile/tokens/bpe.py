@@ -18,7 +18,7 @@ from hf_multifile.tokens.engines import Engine, Ragged, cores, narrow
 
 _POOL_SIZE = "FASTOKENS_BPE_THREADS"
 _MAX_THREADS = 16
-LIFETIME = 64  # batches for each thread
+LIFETIME = 32  # batches for each thread; twice as many take an eighth more memory
 
 
 def load(steps: dict[str, Any], model: str) -> Any:
