@@ -15,6 +15,7 @@ from hf_multifile.data.packing import pack
 from hf_multifile.data.plans import Blocks, Spans
 from hf_multifile.data.report import Report
 from hf_multifile.data.stream import RowStream
+from hf_multifile.data.windows import Windows
 from hf_multifile.options import RowOptions, require
 from hf_multifile.reading.files import Patterns
 from hf_multifile.reading.parts import PartReader, Reading
@@ -75,9 +76,8 @@ class MultiFileDataset(Rows):
     @cached_property
     def lengths(self) -> np.ndarray:
         """The length of every row. No token is read."""
-        if self._options.mlm:
-            return self._spans(np.arange(len(self))).lengths() + (self.block_size - self._width)
-        return self._plan.lengths()
+        lengths = (self._spans(np.arange(len(self))) if self._trims else self._plan).lengths()
+        return lengths + (self.block_size - self._width) if self._options.mlm else lengths
 
     @property
     def report(self) -> Report:
@@ -93,14 +93,13 @@ class MultiFileDataset(Rows):
             if options.chunking == "truncate":
                 dropped["truncated"] = self._documents.sizes[touched].sum() - tally.served
             return self._report(int(touched.sum()) if self._choices else documents, tally, dropped)
-        # The rest needs no look at each row; for concat, none at each document either.
+        # The rest needs no array over the rows or the documents.
         if options.chunking == "truncate":
             room = max(self._width - len(layout.frame.prefix), 0)
-            dropped["truncated"] = int(np.maximum(self._documents.sizes - room, 0).sum())
+            dropped["truncated"] = sum(int(np.maximum(sizes - room, 0).sum()) for sizes, _ in layout.stretches())
         served = self._corpus.store.tokens - sum(dropped.values())
-        repeated = (plan.rows - 1) * plan.overlap if isinstance(plan, Blocks) else int(plan.context.sum())
-        total = plan.end + repeated if isinstance(plan, Blocks) else int(self.lengths.sum())
-        return self._report(documents, Tally(served, total - served - repeated, repeated), dropped)
+        total = plan.total + plan.rows * (self.block_size - self._width)
+        return self._report(documents, Tally(served, total - served - plan.repeated, plan.repeated), dropped)
 
     def collator(self, *, model: Any = None, pad_to_max_length: bool = False, **options: Any) -> collators.Collator:
         """The collator for these rows. It masks padding by position, and needs no pad token.
@@ -170,9 +169,9 @@ class MultiFileDataset(Rows):
         """Positions after each document that a masked row holds only between two documents."""
         return len(self._layout.frame.suffix) * self._options.mlm
 
-    @cached_property
+    @property
     def _documents(self) -> Documents:
-        return self._layout.documents()
+        return self._layout.documents
 
     def _blocks(self) -> Blocks:
         """The concat rows of what is tokenized so far; a partial row only once that is everything."""
@@ -181,7 +180,7 @@ class MultiFileDataset(Rows):
         return Blocks(self._layout.length - self._separator, self._width, self._options.overlap, drop_remainder)
 
     @cached_property
-    def _plan(self) -> Blocks | Spans:
+    def _plan(self) -> Blocks | Windows | Spans:
         self._corpus.finish()
         require_text(self._corpus)
         options, plan = self._options, self._whole_plan()
@@ -190,7 +189,7 @@ class MultiFileDataset(Rows):
             plan = plans.isolate(plan.take(rows), rows) if options.overlap else plan.take(rows)
         return plan
 
-    def _whole_plan(self) -> Blocks | Spans:
+    def _whole_plan(self) -> Blocks | Windows | Spans:
         options, blocks = self._options, self._blocks()
         if not self._layout.tokens:
             raise ValueError(f"No document has min_tokens={options.min_tokens} tokens. Lower it.")
@@ -201,19 +200,22 @@ class MultiFileDataset(Rows):
                     f"{self.block_size:,}. Lower block_size, add files, or pass drop_remainder=False."
                 )
             return blocks
-        offsets = self._documents.offsets
-        starts, stops = offsets[:-1], offsets[1:] - self._separator
-        if options.chunking == "split":
-            return plans.windows(starts, stops, self._width, options.overlap)
-        return (pack if options.chunking == "pack" else plans.heads)(starts, stops, self._width)
+        if options.chunking == "pack":
+            return pack(self._documents.offsets[:-1], self._documents.offsets[1:], self._width)
+        return Windows(self._layout, self._separator, self._width, options.overlap, options.chunking == "split")
 
     @cached_property
     def _size(self) -> int:
         return self._plan.rows
 
+    @property
+    def _trims(self) -> bool:
+        """Whether a separator can fall at a row's edge."""
+        return self._separator > 0 and self._options.chunking == "concat"
+
     def _spans(self, rows: np.ndarray) -> Spans:
         spans = self._plan.take(rows)
-        return plans.trim_separators(spans, self._documents.offsets) if self._separator else spans
+        return plans.trim_separators(spans, self._documents.offsets) if self._trims else spans
 
     def _remainder(self) -> int:
         """The documents' tokens after the last concat row."""
@@ -245,7 +247,7 @@ class MultiFileDataset(Rows):
         return {"input_ids": torch.from_numpy(ids), "special_tokens_mask": torch.from_numpy(mask)}
 
     def _locate(self, row: int) -> list[Location]:
-        return self._locate_spans(self._spans(np.array([row])).row(0))
+        return self._locate_spans(self._spans(np.array([row])).row(0) if self._trims else self._plan.row(row))
 
     def _locate_spans(self, spans: list[tuple[int, int, int]]) -> list[Location]:
         entries = (entry for start, stop, _ in spans for entry in self._layout.entries(start, stop))

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,6 +66,7 @@ class _Table(NamedTuple):
     starts: Any  # of the entries in `tokens`
     offsets: Any  # of the entries in the stream, from the run's start
     prefix: tuple[int, ...]
+    kept_offsets: Any  # without the entries that are left out
 
 
 class Layout:
@@ -73,12 +75,10 @@ class Layout:
     def __init__(self, store: Store, frame: Frame, min_tokens: int) -> None:
         self.store, self.frame, self.min_tokens = store, frame, min_tokens
         self.run_offsets = [0]
+        self._run_documents = [0]  # begun before each run
         self.tokens = 0  # the own tokens of the documents in the stream
         self._short: set[int] = set()  # runs that are fragments of a document that is left out
         self._tables: dict[int, _Table] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_tables": {}}
 
     @property
     def length(self) -> int:
@@ -95,27 +95,47 @@ class Layout:
                         return  # whether the document is long enough is not known yet
                     stop, tokens = stop + 1, tokens + runs[stop].tokens
                 self._short.update(range(index, stop) if tokens < self.min_tokens else ())
+            begun = run.entries - run.continued
             if index in self._short:
-                own = width = 0
+                own = width = begun = 0
             elif self.min_tokens <= 1 or run.continued or run.open:  # no piece is opened
                 suffixes = run.entries * len(frame.suffix) - run.eos * frame.merge_eos
                 own = run.tokens
-                width = own + (run.entries - run.continued) * len(frame.prefix) + suffixes * (not run.open)
+                width = own + begun * len(frame.prefix) + suffixes * (not run.open)
             else:
-                own, width = (int(array.sum()) for array in self._measure(index, self.store.open(run)))
+                sizes, widths = self._measure(index, self.store.open(run))
+                own, width, begun = int(sizes.sum()), int(widths.sum()), int(np.count_nonzero(widths))
             self.tokens += own
             self.run_offsets.append(self.length + width)
+            self._run_documents.append(self._run_documents[-1] + begun)
 
+    def stretches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The own tokens and the width in the stream of every document, about a piece at a time."""
+        fragments = []
+        for index, run in enumerate(self.store.runs):
+            fragments.append(self._measure(index, self.store.open(run)))
+            if not run.open:
+                sizes, widths = np.sum(fragments, axis=0) if run.continued else fragments[0]
+                yield (sizes[widths > 0], widths[widths > 0]) if self.min_tokens > 1 else (sizes, widths)
+                fragments = []
+
+    @cached_property
     def documents(self) -> Documents:
-        sizes, widths = zip(*(self._measure(i, self.store.open(r)) for i, r in enumerate(self.store.runs)), strict=True)
-        size, width = np.concatenate(sizes), np.concatenate(widths)
-        begins = np.ones(len(size), bool)
-        begins[[at for at, run in zip(self.store.run_starts, self.store.runs, strict=False) if run.continued]] = False
-        if not begins.all():
-            size, width = (np.add.reduceat(array, np.flatnonzero(begins)) for array in (size, width))
-        if self.min_tokens > 1:
-            size, width = size[width > 0], width[width > 0]
-        return Documents(np.concatenate([[0], np.cumsum(width)]), size, len(self.frame.prefix))
+        """Of a finished store."""
+        offsets, sizes = np.zeros(self._run_documents[-1] + 1, np.int64), np.empty(self._run_documents[-1], np.int64)
+        at = 0
+        for own, widths in self.stretches():
+            sizes[at : at + len(own)], offsets[at + 1 : at + 1 + len(own)] = own, offsets[at] + np.cumsum(widths)
+            at += len(own)
+        return Documents(offsets, sizes, len(self.frame.prefix))
+
+    def start_of(self, document: int) -> int:
+        """`documents.offsets[document]`, without that array."""
+        index = bisect_right(self._run_documents, document) - 1
+        if index == len(self.store.runs):
+            return self.length
+        table = self._tables.get(index) or self._table(index)
+        return self.run_offsets[index] + table.kept_offsets[document - self._run_documents[index]]
 
     def read(self, start: int, stop: int, added: list[int] | None = None) -> np.ndarray:
         """Stream positions `start` to `stop` as int64. `added` receives the places of the special tokens."""
@@ -128,7 +148,7 @@ class Layout:
         run_offsets, tables, size = self.run_offsets, self._tables, rows.shape[1]
         for row, start in enumerate(starts):
             index = bisect_right(run_offsets, start) - 1
-            tokens, entry_starts, offsets, prefix = tables.get(index) or self._table(index)
+            tokens, entry_starts, offsets, prefix, _ = tables.get(index) or self._table(index)
             entry = bisect_right(offsets, start - run_offsets[index]) - 1
             skip = start - run_offsets[index] - offsets[entry] - len(prefix)
             first = entry_starts[entry] + skip
@@ -139,7 +159,7 @@ class Layout:
 
     def _fill(self, ids: np.ndarray, start: int, added: list[int] | None) -> None:
         size, suffix = len(ids), self.frame.suffix
-        for (tokens, starts, _, prefix), _, entry, begin, end in self._entries(start, start + size):
+        for (tokens, starts, _, prefix, _), _, entry, begin, end in self._entries(start, start + size):
             first = starts[entry]
             body = begin + len(prefix)
             tail = body + starts[entry + 1] - first
@@ -195,5 +215,6 @@ class Layout:
             offsets = np.concatenate([[0], np.cumsum(self._measure(index, piece)[1])]).data
         if len(self._tables) >= _MAX_MAPS:
             self._tables.pop(next(iter(self._tables)), None)
-        table = self._tables[index] = _Table(piece.tokens, starts, offsets, () if run.continued else frame.prefix)
+        kept = np.unique(offsets).data if self.min_tokens > 1 else offsets
+        table = self._tables[index] = _Table(piece.tokens, starts, offsets, () if run.continued else frame.prefix, kept)
         return table

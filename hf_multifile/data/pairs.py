@@ -97,10 +97,10 @@ class MultiFilePairDataset(Rows):
         layout.extend()
         return layout
 
-    @cached_property
+    @property
     def _sides(self) -> Documents:
         """Source and target take turns."""
-        return self._layout.documents()
+        return self._layout.documents
 
     @cached_property
     def _sizes(self) -> np.ndarray:

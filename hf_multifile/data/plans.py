@@ -17,6 +17,14 @@ class Spans(NamedTuple):
     def rows(self) -> int:
         return len(self.starts) if self.bounds is None else len(self.bounds) - 1
 
+    @property
+    def repeated(self) -> int:
+        return int(self.context.sum())
+
+    @property
+    def total(self) -> int:
+        return int((self.stops - self.starts).sum())
+
     def row(self, row: int) -> list[tuple[int, int, int]]:
         spans = (row,) if self.bounds is None else range(self.bounds[row], self.bounds[row + 1])
         return [(self.starts.item(at), self.stops.item(at), self.context.item(at)) for at in spans]
@@ -52,6 +60,14 @@ class Blocks(NamedTuple):
     def end(self) -> int:
         return self.row(self.rows - 1)[0][1]
 
+    @property
+    def repeated(self) -> int:
+        return (self.rows - 1) * self.overlap
+
+    @property
+    def total(self) -> int:
+        return self.end + self.repeated
+
     def row(self, row: int) -> list[tuple[int, int, int]]:
         start = row * (self.width - self.overlap)
         return [(start, min(start + self.width, self.length), self.overlap if row else 0)]
@@ -78,10 +94,6 @@ def windows(starts: np.ndarray, stops: np.ndarray, width: int, overlap: int) -> 
     rank = ranks(counts)
     begins = np.repeat(starts, counts) + rank * stride
     return Spans(begins, np.minimum(begins + width, np.repeat(stops, counts)), np.minimum(rank, 1) * overlap)
-
-
-def heads(starts: np.ndarray, stops: np.ndarray, width: int) -> Spans:
-    return Spans(starts, np.minimum(starts + width, stops), np.zeros(len(starts), np.int64))
 
 
 def isolate(spans: Spans, rows: np.ndarray) -> Spans:
