@@ -177,7 +177,7 @@ def _sliced(
 
 def _document(stream: Any, name: str, cuts: slicing.Boundary, only: int | None) -> Iterator[Part]:
     for data, before, more, line, lines in slicing.slices(stream, name, cuts, by_line=False, only=only):
-        key, parse = digest("document", before, data=data), partial(text.document, data, name)
+        key, parse = digest("document", before, data=data), partial(text.document, data, name, bool(before))
         yield Part(key, parse, len(data), line, lines, before=before.decode(errors="replace"), open=more)
 
 

@@ -15,13 +15,14 @@ from hf_multifile.reading.slicing import ENCODING_REMEDY, decode
 SIDES = ("source", "target")
 
 
-def document(data: bytes, name: str) -> Records:
+def document(data: bytes, name: str, continued: bool) -> Records:
+    """A whole file or a fragment of one. A blank file is no document, but a blank fragment is the end of one."""
     try:
         text = decode(data, "strict")
     except UnicodeDecodeError as error:  # never skipped: the record is the whole file
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BadRecordError(name, line, "the line holds undecodable bytes", ENCODING_REMEDY) from None
-    return Records([[text]], array("I", [1])) if text and not text.isspace() else Records([[]])
+    return Records([[text]], array("I", [1])) if continued or (text and not text.isspace()) else Records([[]])
 
 
 def lines(data: bytes) -> Records:

@@ -8,6 +8,8 @@ import torch
 from helpers import BERT, EOS, documents, jsonl, number_tokenizer, real_tokenizer, rows, text, wrapping_tokenizer, write
 
 from hf_multifile import MultiFileDataset, mix
+from hf_multifile.data.base import Choice
+from hf_multifile.data.layout import Layout
 from hf_multifile.data.permutation import permute
 
 
@@ -63,6 +65,8 @@ def test_causal_rows_equal_a_plain_computation(seed, tiny_pieces):
     dataset = MultiFileDataset("*", number_tokenizer(wrap), size, add_eos=add_eos, sample_by="document", **options)
     assert (rows(dataset), rows(dataset, "labels")) == (expected, labels)
     assert dataset.report.tokens == sum(map(len, corpus))
+    assert dataset.lengths.tolist() == list(map(len, expected))
+    assert rows(dataset._choose(Choice("head", len(expected))), "labels") == labels  # a subset takes rows as arrays
     loaded = [item for batch in torch.utils.data.DataLoader(dataset, 3, collate_fn=list) for item in batch]
     assert (rows(loaded), rows(loaded, "labels")) == (expected, labels)
 
@@ -86,6 +90,15 @@ def test_many_documents_in_one_piece(tok):
         sum(rows(MultiFileDataset("b.jsonl", tok, 99, chunking="split")), [])
         == stream[sum(len(ids) + (ids[-1] != EOS) for ids in corpus[:200]) :]
     )
+
+
+@pytest.mark.parametrize(
+    "chunking, mlm", [("concat", False), ("split", False), ("truncate", False), ("truncate", True)]
+)
+def test_no_array_spans_the_documents(three_files, tok, monkeypatch, chunking, mlm):
+    monkeypatch.setattr(Layout, "documents", property(lambda _: pytest.fail("memory grows with the documents")))
+    dataset = MultiFileDataset("*.txt", tok, 4, chunking=chunking, mlm=mlm)
+    assert (dataset.report.tokens, rows(dataset)[0], dataset.locate(0)) == (15, [10, 11, 12, 13], [("a.txt", 1)])
 
 
 def test_masked_rows_are_wrapped_with_separators_only_between_documents(three_files):

@@ -8,6 +8,7 @@ import os
 import random
 import sys
 import threading
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,18 @@ def test_ids_equal_the_tokenizers_however_documents_are_cut(name, tiny_pieces):
     tokenizer("a b c d e f", truncation=True, max_length=4)
     found = own_ids("*", tokenizer, sample_by="document")
     assert found == (tokenizer(texts * 2)["input_ids"], ENGINES[name])
+
+
+@pytest.mark.parametrize("name", [GPT2, BERT, T5])
+def test_blank_stretches_at_the_edges_of_parts(name, tiny_pieces):
+    tokenizer, blanks = real_tokenizer(name), ["\n" * 200, " " * 900, " \n\u3000" * 40]
+    shapes = ["{words}{blank}", "{blank}{words}", "{words}{blank}{words}"]
+    texts = [s.format(words="word " * n + "end", blank=b) for s in shapes for b in blanks for n in (0, 79, 80, 160)]
+    with zipfile.ZipFile("c.zip", "w") as archive:
+        for at, item in enumerate(texts):
+            archive.write(write(f"a{at}.txt", item))
+            write(f"b{at}.txt.gz", gzip.compress(item.encode()))
+    assert own_ids("*", tokenizer, sample_by="document")[0] == tokenizer(texts * 3)["input_ids"]
 
 
 @pytest.mark.parametrize("name", [GPT2, BERT, T5])
