@@ -9,7 +9,8 @@ import torch
 from benchmarks.measure import GPT2, Results, in_process, measure, timed
 from benchmarks.tokenizing import BLOCK
 from hf_multifile import Batching, MultiFileDataset, TokenBatchSampler, to_hf_dataset
-from hf_multifile.data.packing import pack
+from hf_multifile.data.base import table_of
+from hf_multifile.data.chunkings.pack import Pack, pack
 
 
 def _serving(folder: str, tokenizer: Any, pattern: str) -> dict[str, float]:
@@ -34,7 +35,7 @@ def _packing(folder: str, tokenizer: Any, pattern: str) -> dict[str, float]:
     from trl import pack_dataset
 
     def own() -> int:
-        return len(dataset._whole_plan().lengths())
+        return len(Pack(chunking.layout, table.geometry()).lengths())
 
     def planning(count: int) -> float:
         offsets = np.append(0, np.cumsum(np.random.default_rng(0).choice(whole.lengths, count)))
@@ -43,7 +44,8 @@ def _packing(folder: str, tokenizer: Any, pattern: str) -> dict[str, float]:
     whole = MultiFileDataset(pattern, tokenizer, 10**7, chunking="split", token_cache_dir=folder)
     documents = to_hf_dataset(whole, cache_dir=folder).select_columns("input_ids")
     dataset = MultiFileDataset(pattern, tokenizer, 2048, chunking="pack", token_cache_dir=folder)
-    dataset.prepare()
+    table = table_of(dataset)
+    chunking = table.chunking
     seconds, rows = timed(own, repeats=7)
     result = {"rows": rows, "seconds": seconds}
     for label, size in ("TRL", 1000), ("TRL in one batch", None):

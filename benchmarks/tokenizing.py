@@ -14,8 +14,8 @@ import datasets
 
 from benchmarks.measure import CORES, GPT2, Results, in_process, load_tokenizer, measure, measure_in_turns, timed
 from hf_multifile import MultiFileDataset
-from hf_multifile.tokens import bpe
 from hf_multifile.tokens.definition import Definition
+from hf_multifile.tokens.engines import bpe
 
 BLOCK = 1024
 OTHER_TOKENIZERS = {
@@ -60,7 +60,7 @@ def bare_loop(folder: str, tokenizer: Any, pattern: str) -> int:
                     yield [text[start : start + (32 << 10)] for start in range(0, len(text), 32 << 10)]
 
     os.environ["FASTOKENS_BPE_THREADS"] = "1"  # a thread of ours on each core is faster than its own pool
-    engine = bpe.load(*Definition(tokenizer).backend)
+    engine = bpe.load(Definition(tokenizer).backend)
     with ThreadPoolExecutor(CORES) as pool:
         return sum(pool.map(lambda texts: len(engine.encode_batch_flat(texts)[0]) // 4, batches()))
 

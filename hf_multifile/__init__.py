@@ -2,33 +2,44 @@
 
 from typing import TYPE_CHECKING, Any
 
-from hf_multifile import builder as _builder
+from hf_multifile import compat as _compat
 from hf_multifile.arguments import DataArguments
 from hf_multifile.builder import MultiFileBuilder, to_hf_dataset
+from hf_multifile.cache.store import Location
+from hf_multifile.data.base import Rows
 from hf_multifile.data.dataset import MultiFileDataset
-from hf_multifile.data.mixing import mix
+from hf_multifile.data.mixing import Mix, mix
 from hf_multifile.data.pairs import MultiFilePairDataset
+from hf_multifile.data.report import Report
+from hf_multifile.data.stream import RowStream
 from hf_multifile.errors import BadRecordError
 from hf_multifile.tokens.vocab import tokenizer_from_vocab
-from hf_multifile.training.batching import Batching, TokenBatchSampler
+from hf_multifile.training.batching import Batching
 from hf_multifile.training.callback import ExactStepsCallback
+from hf_multifile.training.samplers import TokenBatchSampler
 from hf_multifile.training.steps import UNKNOWN_STEPS, count_training_steps
 
 if TYPE_CHECKING:
     from hf_multifile.training.trainer import MultiFileSeq2SeqTrainer, MultiFileTrainer, MultiFileTrainerMixin
 
+__version__ = "0.1.0"
 __all__ = [
     "UNKNOWN_STEPS",
     "BadRecordError",
     "Batching",
     "DataArguments",
     "ExactStepsCallback",
+    "Location",
+    "Mix",
     "MultiFileBuilder",
     "MultiFileDataset",
     "MultiFilePairDataset",
     "MultiFileSeq2SeqTrainer",
     "MultiFileTrainer",
     "MultiFileTrainerMixin",
+    "Report",
+    "RowStream",
+    "Rows",
     "TokenBatchSampler",
     "count_training_steps",
     "mix",
@@ -36,7 +47,7 @@ __all__ = [
     "tokenizer_from_vocab",
 ]
 
-_builder.register()
+_compat.register_builder("hf_multifile", MultiFileBuilder.__module__)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,48 +1,88 @@
 """DataArguments: the datasets as flags for `HfArgumentParser`."""
 
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from hf_multifile.data.base import Choice, Rows
+from hf_multifile.checks import require
+from hf_multifile.data.base import Rows, picked
 from hf_multifile.data.dataset import MultiFileDataset
 from hf_multifile.data.mixing import mix
 from hf_multifile.data.pairs import MultiFilePairDataset
+from hf_multifile.data.selection import Head
 from hf_multifile.data.stream import RowStream
-from hf_multifile.options import FileOptions, PairOptions, RowOptions, option, require
+from hf_multifile.options import (
+    CacheOptions,
+    CollatorFlags,
+    FileOptions,
+    Options,
+    PairOptions,
+    Patterns,
+    RowOptions,
+    WithFlag,
+    option,
+    strict_init,
+)
 from hf_multifile.tokens import definition
 
 _NO_LIMIT = 10**8  # tokenizers without a maximum say 10**30
+Files = WithFlag[Patterns | None, list[str] | None]
+Count = WithFlag[int | float | None, int | None]
 
 
 @dataclass(kw_only=True)
-class DataArguments(FileOptions, PairOptions, RowOptions):
-    """Every dataset option as a flag, and the data flags of the transformers example scripts."""
+class _Sources(Options):
+    """Which data to use, and how much of it."""
 
-    train_data_files: list[str] | None = option(
+    train_data_files: Files = option(
         None, "Globs, paths, folders or URLs to train on.", "--train_data_file", "--train_file"
     )
-    eval_data_files: list[str] | None = option(
+    eval_data_files: Files = option(
         None, "Globs, paths, folders or URLs to evaluate on.", "--eval_data_file", "--validation_file"
     )
-    block_size: int = option(-1, "The longest row. Default: the model's maximum.", "--max_seq_length", "--max_length")
-    line_by_line: bool = option(False, "A row for each line; short for --chunking truncate.")
-    keep_linebreaks: bool = option(True, "False reads plain text by line, which leaves its line ends out.")
-    train_data_weights: list[float] | None = option(None, "Mix the patterns: each one's share of the tokens.")
-    total_tokens: int | None = option(None, "The size of the mix. Default: the most that repeats nothing.")
+    train_data_weights: WithFlag[Iterable[float] | None, list[float] | None] = option(
+        None, "Mix the patterns: each one's share of the tokens."
+    )
+    total_tokens: Count = option(None, "The size of the mix. Default: the most that repeats nothing.")
     validation_split_percentage: float | None = option(
         None, "Without evaluation files, hold out this share of the rows."
     )
-    max_train_samples: int | None = option(None, "Train on the first rows only.")
-    max_eval_samples: int | None = option(None, "Evaluate on the first rows only.")
-    mlm_probability: float = option(0.15, "The share of tokens to mask.")
-    whole_word_mask: bool = option(False, "Mask all tokens of a word together.")
-    pad_to_max_length: bool = option(False, "Pad every batch to block_size.")
+    max_train_samples: Count = option(None, "Train on the first rows only.")
+    max_eval_samples: Count = option(None, "Evaluate on the first rows only.")
+
+
+@dataclass(kw_only=True)
+class _Rows(RowOptions):
+    """How documents become rows."""
+
+    block_size: int = option(-1, "The longest row. Default: the model's maximum.", "--max_seq_length", "--max_length")
+    line_by_line: bool = option(False, "A row for each line; short for --chunking truncate.")
+    keep_linebreaks: bool = option(True, "False reads plain text by line, which leaves its line ends out.")
+
+
+@dataclass(kw_only=True)
+class _Pairs(PairOptions):
+    """How records become source and target pairs."""
+
+    pairs: bool = option(False, "Read sources and targets. Implied by --columns and by target files.")
+    train_target_files: Files = option(None, "Targets that are line-aligned with the training files.")
+    eval_target_files: Files = option(None, "Targets that are line-aligned with the evaluation files.")
+
+
+@dataclass(kw_only=True)
+class _Stream(Options):
+    """Training while the files are tokenized."""
+
     streaming: bool = option(False, "Start training before tokenizing ends.")
     stream_min_pool_size: int = option(10_000, "Rows to tokenize before a stream starts.")
     stream_pool_size: int = option(100_000, "Rows that a stream's first pass shuffles together.")
-    pairs: bool = option(False, "Read sources and targets. Implied by --columns and by target files.")
-    train_target_files: list[str] | None = option(None, "Targets that are line-aligned with the training files.")
-    eval_target_files: list[str] | None = option(None, "Targets that are line-aligned with the evaluation files.")
+
+
+@strict_init
+@dataclass(kw_only=True)
+class DataArguments(_Sources, _Rows, _Pairs, FileOptions, CacheOptions, CollatorFlags, _Stream):
+    """Every dataset option as a flag, and the data flags of the transformers example scripts."""
 
     def __post_init__(self) -> None:
         if self.line_by_line and self.chunking == "concat":
@@ -74,20 +114,21 @@ class DataArguments(FileOptions, PairOptions, RowOptions):
 
         def dataset(files: Any, targets: Any, **changes: Any) -> Rows:
             values = vars(self) | changes
+            reading = FileOptions.within(values) | CacheOptions.within(values)
             if self.pairs:
-                options = FileOptions.within(values) | PairOptions.within(values)
+                options = reading | PairOptions.within(values)
                 return MultiFilePairDataset(
                     files, tokenizer, size, target_files=targets, target_tokenizer=target_tokenizer, **options
                 )
-            return MultiFileDataset(files, tokenizer, size, **FileOptions.within(values), **RowOptions.within(values))
+            return MultiFileDataset(files, tokenizer, size, **reading, **RowOptions.within(values))
 
         train: Any = None
         evaluation: Any = None
         if self.train_data_files and self.train_data_weights:
-            patterns, weights = self.train_data_files, self.train_data_weights
+            patterns, weights = _as_list(self.train_data_files), list(self.train_data_weights)
             rule = f"one for each of the {len(patterns)} patterns (quote a glob, or the shell expands it)"
             require(len(weights) == len(patterns), "--train_data_weights", rule, weights)
-            targets: list[Any] = self.train_target_files or [None] * len(patterns)
+            targets = _as_list(self.train_target_files or []) or [None] * len(patterns)
             require(len(targets) == len(patterns), "--train_target_files", rule, targets)
             train = mix(list(map(dataset, patterns, targets)), weights, total_tokens=self.total_tokens)
         elif self.train_data_files:
@@ -111,5 +152,9 @@ class DataArguments(FileOptions, PairOptions, RowOptions):
         return dataset.collator(**({"pad_to_max_length": True} if self.pad_to_max_length else {}) | options)
 
 
-def _head(dataset: Rows | None, rows: int | None) -> Rows | None:
-    return dataset if dataset is None or rows is None else dataset._choose(Choice("head", rows))
+def _as_list(patterns: Patterns) -> list[Any]:
+    return [patterns] if isinstance(patterns, str | os.PathLike) else list(patterns)
+
+
+def _head(dataset: Rows | None, rows: float | None) -> Rows | None:
+    return dataset if dataset is None or rows is None else picked(dataset, Head(rows))

@@ -4,7 +4,6 @@ datasets patches `open`, `Path` and `os.path` in this module and in those that i
 work, and its imports are absolute.
 """
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,11 +11,12 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from hf_multifile.callers import frames
+from hf_multifile.checks import strict
+from hf_multifile.compat import data_files_as_written
 from hf_multifile.data.base import Rows
 from hf_multifile.data.dataset import MultiFileDataset
 from hf_multifile.data.pairs import MultiFilePairDataset
-from hf_multifile.reading.parts import digest
+from hf_multifile.hashing import digest
 
 _SHARDS, _TABLE_ROWS = 64, 256
 _OWN_ARGUMENTS = ("cache_dir", "dataset_name", "hash", "base_path", "features", "token", "writer_batch_size")
@@ -68,7 +68,8 @@ class MultiFileBuilder(datasets.ArrowBasedBuilder):
                 yield start, pa.table({name: pa.array([item.get(name) for item in items], kind) for name in names})
 
 
-def to_hf_dataset(dataset: Rows, *, streaming: bool = False, num_proc: int | None = None, cache_dir: Any = None) -> Any:
+@strict
+def to_hf_dataset(dataset: Any, *, streaming: bool = False, num_proc: int | None = None, cache_dir: Any = None) -> Any:
     """Any of our map-style datasets as a `datasets.Dataset`: an Arrow copy, unless `streaming`."""
     if not isinstance(dataset, Rows):
         raise TypeError(f"to_hf_dataset takes a map-style dataset of hf_multifile, but got {type(dataset).__name__}.")
@@ -77,14 +78,6 @@ def to_hf_dataset(dataset: Rows, *, streaming: bool = False, num_proc: int | Non
         return builder.as_streaming_dataset("train")
     builder.download_and_prepare(num_proc=num_proc)
     return builder.as_dataset("train")
-
-
-def register() -> None:
-    """datasets has no plugin API. Without its private table, only `load_dataset` by name is lost."""
-    with contextlib.suppress(ImportError, TypeError):
-        from datasets.packaged_modules import _PACKAGED_DATASETS_MODULES
-
-        _PACKAGED_DATASETS_MODULES["hf_multifile"] = (__name__, "1")
 
 
 def _columns(rows: Rows, row: int) -> dict[str, np.ndarray]:
@@ -100,12 +93,8 @@ def _splits(files: Any) -> dict[str, Any]:
 
 
 def _as_written(data_files: Any, data_dir: Any) -> Any:
-    """The user's patterns. datasets resolves them first: p10 before p2, and none as the whole folder."""
-    callers = {f.f_code.co_name: f for f in frames() if f.f_globals.get("__name__") == "datasets.load"}
-    if "load_dataset" in callers:
-        data_files = callers["load_dataset"].f_locals["data_files"]
-    elif callers:
-        raise ValueError("load_dataset_builder loses the order of the files. Use MultiFileBuilder(...) itself.")
+    """The user's patterns, below `data_dir`."""
+    data_files = data_files_as_written(data_files)
     if data_dir is None or data_files is None:
         return data_dir if data_files is None else data_files
     lists = {

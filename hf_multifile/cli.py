@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import inspect
 import io
 import json
 import math
@@ -12,13 +13,16 @@ from typing import Any
 import numpy as np
 from transformers import HfArgumentParser
 
+from hf_multifile import __version__
 from hf_multifile.arguments import DataArguments
-from hf_multifile.data.base import Rows
-from hf_multifile.options import require
+from hf_multifile.cache import upkeep
+from hf_multifile.cache.folder import cache_root
+from hf_multifile.checks import require
+from hf_multifile.data.base import Rows, table_of
 from hf_multifile.tokens import definition
-from hf_multifile.tokens.cache import cache_root, caches
-from hf_multifile.training.batching import Batching, TokenBatchSampler
-from hf_multifile.training.steps import count_training_steps
+from hf_multifile.training.batching import Batching
+from hf_multifile.training.ordering import training_order
+from hf_multifile.training.orders.base import Team
 
 _COMMANDS = {
     "prepare": "tokenize ahead of time",
@@ -27,10 +31,29 @@ _COMMANDS = {
 }
 
 
+class _GroupingParser(HfArgumentParser):
+    """Lists each flag under the first sentence of the docstring of the dataclass that declares it."""
+
+    def __init__(self, classes: list[Any], **settings: Any) -> None:
+        kinds = [kind for outer in classes for kind in outer.__mro__]
+        self.titles = {name: kind.__doc__.split(".")[0] for kind in kinds for name in inspect.get_annotations(kind)}
+        self.groups: dict[str, Any] = {}
+        super().__init__(classes, usage="%(prog)s --tokenizer NAME --train_data_files PATTERN [options]", **settings)
+
+    def add_argument(self, *flags: str, **settings: Any) -> Any:
+        title = self.titles.get(settings.get("dest", flags[0].lstrip("-")))
+        if title is None:
+            return super().add_argument(*flags, **settings)
+        if not self.groups:  # in the order of the classes; the fields come in reverse
+            self.groups = {each: self.add_argument_group(each) for each in dict.fromkeys(self.titles.values())}
+        return self.groups[title].add_argument(*flags, **settings)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     listing = "\n".join(f"  {name:<10}{text}" for name, text in _COMMANDS.items())
     parser = argparse.ArgumentParser("hf-multifile", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("command", choices=_COMMANDS)
+    parser.add_argument("--version", action="version", version=f"hf-multifile {__version__}")
     argv = list(sys.argv[1:] if argv is None else argv)
     command = parser.parse_args(argv[:1]).command
     if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack characters of the rows
@@ -48,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _data(command: str, argv: list[str]) -> None:
     classes = [DataArguments, Batching] if command == "inspect" else [DataArguments]
-    parser = HfArgumentParser(classes, prog=f"hf-multifile {command}", description=_COMMANDS[command])
+    parser = _GroupingParser(classes, prog=f"hf-multifile {command}", description=_COMMANDS[command])
     parser.add_argument(
         "--tokenizer", "--tokenizer_name", "--model_name_or_path", required=True, help="A name or folder."
     )
@@ -58,11 +81,12 @@ def _data(command: str, argv: list[str]) -> None:
         parser.add_argument("--dask_scheduler", metavar="ADDRESS", help="Tokenize on this Dask cluster.")
     else:
         parser.add_argument("--row", type=int, nargs="+", help="Rows to decode and locate. Default: three.")
-        parser.add_argument("--per_device_train_batch_size", "--batch_size", type=int, default=8, help="Rows a batch.")
-        parser.add_argument("--gradient_accumulation_steps", type=int, default=1, help="Batches a step.")
-        parser.add_argument("--num_replicas", "--ranks", type=int, default=1, help="Processes that train.")
-        parser.add_argument("--num_train_epochs", "--epochs", type=float, default=3.0, help="Passes over the rows.")
-        parser.add_argument("--seed", type=int, default=42, help="The run's; a token budget's count depends on it.")
+        run = parser.add_argument_group("The run whose steps are counted")
+        run.add_argument("--per_device_train_batch_size", "--batch_size", type=int, default=8, help="Rows a batch.")
+        run.add_argument("--gradient_accumulation_steps", type=int, default=1, help="Batches a step.")
+        run.add_argument("--num_replicas", "--ranks", type=int, default=1, help="Processes that train.")
+        run.add_argument("--num_train_epochs", "--epochs", type=float, default=3.0, help="Passes over the rows.")
+        run.add_argument("--seed", type=int, default=42, help="The run's; a token budget's count depends on it.")
     data, *batching, flags = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
     data.streaming = False
     tokenizers = [definition.load(name) for name in (flags.tokenizer, flags.target_tokenizer) if name]
@@ -111,7 +135,7 @@ def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
 def _row(rows: Rows, row: int, tokenizers: list[Any]) -> dict[str, Any]:
     item = rows[row]
     result = {"row": row, "text": tokenizers[0].decode(item["input_ids"].tolist())}
-    if rows._kind == "pairs" and "labels" in item:
+    if table_of(rows).format.has_target_text and "labels" in item:
         result["target"] = tokenizers[-1].decode(item["labels"].tolist())
     return result | {"documents": [location._asdict() for location in rows.locate(row)]}
 
@@ -119,10 +143,12 @@ def _row(rows: Rows, row: int, tokenizers: list[Any]) -> dict[str, Any]:
 def _steps(rows: Rows, batching: Batching, flags: argparse.Namespace) -> int:
     size, ranks = flags.per_device_train_batch_size, flags.num_replicas
     require(min(size, ranks) >= 1, "the batch size and the number of ranks", "at least 1", (size, ranks))
-    loader: Any = range(len(rows) // (size * ranks) if batching.drop_last else math.ceil(len(rows) / (size * ranks)))
-    if batching.max_tokens or batching.max_rows:
-        loader = TokenBatchSampler(rows.lengths, batching, seed=flags.seed, num_replicas=ranks)
-    return count_training_steps(loader, flags.num_train_epochs, flags.gradient_accumulation_steps)
+    accumulation, epochs = flags.gradient_accumulation_steps, flags.num_train_epochs
+    require(accumulation >= 1, "gradient_accumulation_steps", "at least 1", accumulation)
+    require(epochs >= 0, "num_train_epochs", "at least 0", epochs)
+    budget, team = batching if batching.has_limit else None, Team(ranks, accumulation)
+    _, order = training_order(rows, budget, size, team, flags.seed, batching.drop_last)
+    return math.ceil(epochs * (order.steps or 0))
 
 
 def _print_inspection(result: dict[str, Any], whole: bool) -> None:
@@ -148,8 +174,9 @@ def _cache(command: str, argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     flags = parser.parse_args(argv)
     require(flags.older_than >= 0, "--older_than", "at least 0", flags.older_than)
-    freed = sum(cache.prune(flags.older_than) for cache in caches(flags.token_cache_dir) if flags.action == "prune")
-    entries = [cache.summary() for cache in caches(flags.token_cache_dir)]
+    pruned = upkeep.folders(flags.token_cache_dir) if flags.action == "prune" else []
+    freed = sum(upkeep.prune(folder, flags.older_than) for folder in pruned)
+    entries = [upkeep.describe(folder) for folder in upkeep.folders(flags.token_cache_dir)]
     if flags.json:
         print(json.dumps({"caches": entries, "bytes_freed": freed}, indent=2))
         return

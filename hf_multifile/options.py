@@ -1,13 +1,39 @@
-"""Every dataset option, declared once. The datasets, the flags and the builder all take them from here."""
+"""Every dataset option, with its default and meaning. The datasets, the flags and the builder take them from here."""
 
 import codecs
 import dataclasses
+import inspect
 import json
-from collections.abc import Mapping
+import os
+import textwrap
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+
+from hf_multifile.checks import checked, require, strict
+
+if TYPE_CHECKING:
+    from typing import Annotated as WithFlag
+else:
+
+    class WithFlag:
+        """`WithFlag[what Python may pass, what a flag is parsed as]`. `HfArgumentParser` sees only the second."""
+
+        def __class_getitem__(cls, types):
+            return Annotated[types[1], types[0]]
+
 
 T = TypeVar("T", bound="Options")
+C = TypeVar("C", bound=type)
+
+Patterns = str | os.PathLike | Iterable[str | os.PathLike]
+Columns = str | Iterable[str | int]
+Reader = Callable[..., Iterable[Any]]
+SampleBy = Literal["document", "paragraph", "line"]
+FormatName = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
+ChunkingName = Literal["concat", "split", "truncate", "pack"]
+OnBad = Literal["error", "skip"]
+TooLong = Literal["drop", "truncate", "error"]
 
 
 def option(default: Any, text: str, *aliases: str, **argparse_options: Any) -> Any:
@@ -15,19 +41,33 @@ def option(default: Any, text: str, *aliases: str, **argparse_options: Any) -> A
     return dataclasses.field(default=default, metadata={"help": text, "aliases": list(aliases), **argparse_options})
 
 
-def require(holds: Any, name: str, rule: str, value: Any) -> None:
-    if not holds:
-        raise ValueError(f"{name} must be {rule}, but is {value!r}.")
+def describes(*groups: type["Options"]) -> Callable[[Any], Any]:
+    """Adds these options to the `Args` that end a docstring."""
+
+    def decorate(documented: Any) -> Any:
+        texts = [f"{field.name}: {field.metadata['help']}" for group in groups for field in dataclasses.fields(group)]
+        lines = [textwrap.fill(text, 110, initial_indent=" " * 4, subsequent_indent=" " * 8) for text in texts]
+        documented.__doc__ = "\n".join([inspect.cleandoc(documented.__doc__ or ""), *lines])
+        return documented
+
+    return decorate
+
+
+def strict_init(kind: C) -> C:
+    """`strict` for the constructor that `dataclass` wrote."""
+    kind.__init__ = strict(kind.__init__)  # type: ignore[misc]
+    return kind
 
 
 @dataclass(kw_only=True)
 class Options:
+    """A group of options that checks their types. The fields of a user's subclass are left to that user."""
+
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            for kind in (field.type, *get_args(field.type)):
-                value = getattr(self, field.name)
-                if get_origin(kind) is Literal and value != field.default:
-                    require(value in get_args(kind), field.name, f"one of {get_args(kind)}", value)
+        declared = {name: kind for kind in reversed(type(self).__mro__) for name in inspect.get_annotations(kind)}
+        for name, kind in declared.items():
+            if kind.__module__.startswith("hf_multifile."):
+                setattr(self, name, checked(name, getattr(self, name), inspect.get_annotations(kind)[name]))
 
     @classmethod
     def within(cls, values: Mapping[str, Any]) -> dict[str, Any]:
@@ -40,30 +80,35 @@ class Options:
         return cls(**{name: values.pop(name) for name in cls.within(values)})
 
 
+def options_from(kind: type[T], arguments: Mapping[str, Any]) -> T:
+    """The group of options among a function's arguments."""
+    return kind(**kind.within(arguments))
+
+
+def changed(options: Options) -> dict[str, Any]:
+    """The options that differ from their defaults."""
+    values = {field.name: (getattr(options, field.name), field.default) for field in dataclasses.fields(options)}
+    return {name: value for name, (value, default) in values.items() if value != default}
+
+
 @dataclass(kw_only=True)
 class FileOptions(Options):
-    """How files are read and where their tokens are kept."""
+    """How files are read."""
 
-    sample_by: Literal["document", "paragraph", "line"] | None = option(
+    sample_by: SampleBy | None = option(
         None, "What a document is in plain text. Default: document for concat and pack, line for split and truncate."
     )
     text_column: str = option("text", "The column that holds the text; dots reach into nested fields.")
     delimiter: str | None = option(None, "The column separator. Default: a tab; in CSV, the one the header uses.")
-    file_format: Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"] | None = option(
-        None, "The format of every file. Default: by extension."
-    )
+    file_format: FormatName | None = option(None, "The format of every file. Default: by extension.")
     encoding: str = option("utf-8", "The encoding of text files.")
-    on_bad_record: Literal["error", "skip"] = option("error", "Stop at a bad record, or count it and go on.")
-    storage_options: dict | str | None = option(None, "fsspec options for remote files; JSON as a flag.")
-    token_cache_dir: str | None = option(
-        None, "The token cache. Default: $HF_MULTIFILE_CACHE, else under the Hugging Face assets cache."
+    on_bad_record: OnBad = option("error", "Stop at a bad record, or count it and go on.")
+    storage_options: WithFlag[Mapping | str | None, str | None] = option(
+        None, "fsspec options for remote files; JSON as a flag."
     )
-    overwrite_cache: bool = option(False, "Tokenize again although the cache has the tokens.")
-    num_proc: int | None = option(None, "Workers that tokenize. Default: every core.", "--preprocessing_num_workers")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.num_proc is None or self.num_proc >= 1, "num_proc", "at least 1", self.num_proc)
         require(self.delimiter != "", "delimiter", "at least one character", self.delimiter)
         try:
             self.encoding = codecs.lookup(self.encoding).name.removesuffix("-sig")
@@ -76,8 +121,43 @@ class FileOptions(Options):
 
 
 @dataclass(kw_only=True)
+class ReadOptions(FileOptions):
+    """The file options, and those that no flag can carry."""
+
+    reader: Reader | None = option(None, "reader(file, name) yields the records of a binary file of your own format.")
+    reader_version: Any = option(None, "Any value that you change whenever the reader changes; it keys the cache.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.reader is not None:
+            rule = "given with reader=, and changed whenever the reader does"
+            require(self.reader_version is not None, "reader_version", rule, None)
+
+    @property
+    def any_extension(self) -> bool:
+        return bool(self.reader or self.file_format)
+
+
+@dataclass(kw_only=True)
+class CacheOptions(Options):
+    """Where tokens are kept, and who makes them."""
+
+    token_cache_dir: WithFlag[str | os.PathLike | None, str | None] = option(
+        None, "The token cache. Default: $HF_MULTIFILE_CACHE, else under the Hugging Face assets cache."
+    )
+    overwrite_cache: bool = option(False, "Tokenize again although the cache has the tokens.")
+    num_proc: int | None = option(None, "Workers that tokenize. Default: every core.", "--preprocessing_num_workers")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.num_proc is None or self.num_proc >= 1, "num_proc", "at least 1", self.num_proc)
+
+
+@dataclass(kw_only=True)
 class LengthOptions(Options):
-    min_tokens: int = option(1, "Leave out documents, and pairs with a side, of fewer tokens.")
+    """How documents become rows."""
+
+    min_tokens: WithFlag[int | float, int] = option(1, "Leave out documents, and pairs with a side, of fewer tokens.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,9 +166,9 @@ class LengthOptions(Options):
 
 @dataclass(kw_only=True)
 class RowOptions(LengthOptions):
-    """How documents become rows. None of these tokenizes again."""
+    """How documents become rows."""
 
-    chunking: Literal["concat", "split", "truncate", "pack"] = option("concat", "How documents become rows.")
+    chunking: ChunkingName = option("concat", "How documents become rows.")
     overlap: int = option(0, "Tokens of the row before that a row repeats as unscored context (concat, split).")
     drop_remainder: bool = option(True, "Leave out the corpus's last partial row (concat).")
     mlm: bool = option(False, "Rows for masked language modeling: every row is wrapped in CLS and SEP.")
@@ -107,12 +187,35 @@ class RowOptions(LengthOptions):
 class PairOptions(LengthOptions):
     """How records become source and target pairs."""
 
-    columns: list[str] | None = option(None, "The source and target columns, or the source column alone.")
-    source_prefix: str = option("", "Text put before every source, such as T5's task.")
-    too_long: Literal["drop", "truncate", "error"] = option("drop", "What happens to a pair over the length limit.")
+    columns: WithFlag[Columns | None, list[str] | None] = option(
+        None, "The source and target columns, or the source column alone."
+    )
+    source_prefix: WithFlag[str | None, str] = option("", "Text put before every source, such as T5's task.")
+    too_long: TooLong = option("drop", "What happens to a pair over the length limit.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.columns is not None:
             self.columns = [self.columns] if isinstance(self.columns, str) else list(self.columns)
             require(len(self.columns) in (1, 2), "columns", "one or two names", self.columns)
+
+
+@dataclass(kw_only=True)
+class CollatorFlags(Options):
+    """How items become a batch."""
+
+    pad_to_max_length: bool = option(False, "Pad every batch to the longest row that the dataset allows.")
+    mlm_probability: float = option(0.15, "The share of tokens to mask (mlm).")
+    whole_word_mask: bool = option(False, "Mask all tokens of a word together (mlm).")
+
+
+@dataclass(kw_only=True)
+class CollatorOptions(CollatorFlags):
+    """The collator's flags, and its options that are no flags."""
+
+    model: Any = option(
+        None, "For pairs, adds the decoder_input_ids that label smoothing needs; for packed rows, refuses a leak."
+    )
+    pad_to_multiple_of: int | None = option(None, "Pad every batch to a multiple of this.")
+    seed: int | None = option(None, "Makes masks depend on the row alone, not on torch's random state (mlm).")
+    flatten: bool = option(False, "Join a batch into one long row, as flash attention needs (pack).")

@@ -29,4 +29,4 @@ def tok():
 def tiny_pieces(monkeypatch):
     """Makes a few kilobytes behave like gigabytes."""
     monkeypatch.setattr(slicing, "PART_BYTES", 400)
-    monkeypatch.setattr(encoder, "CHUNK_CHARS", 90)
+    monkeypatch.setattr(encoder, "SEGMENT_CHARS", 90)

@@ -38,11 +38,11 @@ from hf_multifile import (
     MultiFilePairDataset,
     MultiFileSeq2SeqTrainer,
     MultiFileTrainer,
+    RowStream,
     TokenBatchSampler,
     count_training_steps,
     mix,
 )
-from hf_multifile.data.stream import RowStream
 from hf_multifile.reading import slicing
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
@@ -296,8 +296,14 @@ def a_stream_serves_each_row_once_and_resumes(kind):
     served = [row for batches in zip(*gather_object([served]), strict=True) for batch in batches for row in batch]
     assert sorted(served[: len(dataset)]) == sorted(served[len(dataset) : 2 * len(dataset)]) == sorted(rows(dataset))
     if CAN_RESUME:
-        stream, fetched = dataset.stream(4, 16), []
-        stream._fetch = lambda row, fetch=stream._fetch: fetched.append(row) or fetch(row)
+        fetched = []
+
+        class Noting(MultiFileDataset):
+            def __getitem__(self, row):
+                fetched.append(row)
+                return super().__getitem__(row)
+
+        stream = Noting(dataset.files, number_tokenizer(), dataset.block_size).stream(4, 16)
         resumed = stream_trainer(stock, stream, settings)
         steps = resumed.train(f"out/checkpoint-{done}").global_step
         assert same_weights(unbroken.model, resumed.model)

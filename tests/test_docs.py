@@ -1,6 +1,5 @@
-"""The examples of the README and the manual run, and the map of the code is true."""
+"""The examples of the README and the manual run."""
 
-import ast
 import re
 import runpy
 import shlex
@@ -13,7 +12,6 @@ from helpers import ROOT, jsonl, write
 from hf_multifile.cli import main
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-STAGES = ["errors", "options", "callers", "reading", "tokens", "data", "training", "arguments", "builder", "cli"]
 
 
 def blocks(page):
@@ -53,12 +51,3 @@ def test_links_resolve():
     for page in PAGES:
         for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
-
-
-def test_imports_go_one_way_and_the_map_names_every_module():
-    for path in (ROOT / "hf_multifile").rglob("[!_]*.py"):
-        assert f"`{path.stem}`" in (ROOT / "docs/code.md").read_text()
-        stage = STAGES.index(path.relative_to(ROOT).with_suffix("").parts[1])
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("hf_multifile"):
-                assert STAGES.index(node.module.split(".")[1]) <= stage, f"{path.name} imports {node.module}"

@@ -1,4 +1,4 @@
-"""The store seen as one stream in which every document has its special tokens. Nothing is copied until it is read."""
+"""The store seen as one sequence in which every document has its special tokens. Nothing is copied until it is read."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hf_multifile.tokens.store import Store
+from hf_multifile.cache.store import Store
 
 _MAX_MAPS = 8192  # the kernel allows a process about 65,000
 
@@ -21,7 +21,7 @@ class Frame(NamedTuple):
 
 
 class Documents(NamedTuple):
-    """The documents in the stream, one array element each."""
+    """The documents in the layout, one array element each."""
 
     offsets: np.ndarray  # where each starts, and then where the last one ends
     sizes: np.ndarray  # its own tokens
@@ -47,7 +47,7 @@ class Documents(NamedTuple):
 
 
 class _Offsets:
-    """Where each entry of a run starts in the stream, computed from the mapped index so that it takes no memory."""
+    """Where each entry of a run starts in the layout, computed from the mapped index so that it takes no memory."""
 
     def __init__(self, starts: Any, eos_entries: Any, first: int, extra: int) -> None:
         self.starts, self.eos_entries, self.first, self.extra = starts, eos_entries, first, extra
@@ -61,24 +61,27 @@ class _Offsets:
         return self.starts[entry] + entry * self.extra - merged - self.origin
 
 
-class _Table(NamedTuple):
+class _MappedRun(NamedTuple):
     tokens: np.ndarray
     starts: Any  # of the entries in `tokens`
-    offsets: Any  # of the entries in the stream, from the run's start
+    offsets: Any  # of the entries in the layout, from the run's start
     prefix: tuple[int, ...]
     kept_offsets: Any  # without the entries that are left out
 
 
 class Layout:
-    """Leaves out documents of fewer than `min_tokens`. `extend` follows a store that is still growing."""
+    """The documents of a store end to end, each in its frame. Positions count the frames' tokens too.
 
-    def __init__(self, store: Store, frame: Frame, min_tokens: int) -> None:
+    It leaves out documents of fewer than `min_tokens`. `extend` follows a store that is still growing.
+    """
+
+    def __init__(self, store: Store, frame: Frame, min_tokens: float) -> None:
         self.store, self.frame, self.min_tokens = store, frame, min_tokens
         self.run_offsets = [0]
         self._run_documents = [0]  # begun before each run
-        self.tokens = 0  # the own tokens of the documents in the stream
+        self.tokens = 0  # the own tokens of the documents in the layout
         self._short: set[int] = set()  # runs that are fragments of a document that is left out
-        self._tables: dict[int, _Table] = {}
+        self._mapped: dict[int, _MappedRun] = {}
 
     @property
     def length(self) -> int:
@@ -110,7 +113,7 @@ class Layout:
             self._run_documents.append(self._run_documents[-1] + begun)
 
     def stretches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The own tokens and the width in the stream of every document, about a piece at a time."""
+        """The own tokens and the width in the layout of every document, about a piece at a time."""
         fragments = []
         for index, run in enumerate(self.store.runs):
             fragments.append(self._measure(index, self.store.open(run)))
@@ -134,21 +137,21 @@ class Layout:
         index = bisect_right(self._run_documents, document) - 1
         if index == len(self.store.runs):
             return self.length
-        table = self._tables.get(index) or self._table(index)
-        return self.run_offsets[index] + table.kept_offsets[document - self._run_documents[index]]
+        mapped = self._mapped.get(index) or self._map(index)
+        return self.run_offsets[index] + mapped.kept_offsets[document - self._run_documents[index]]
 
     def read(self, start: int, stop: int, added: list[int] | None = None) -> np.ndarray:
-        """Stream positions `start` to `stop` as int64. `added` receives the places of the special tokens."""
+        """Positions `start` to `stop` as int64. `added` receives the places of the special tokens."""
         ids = np.empty(stop - start, np.int64)
         self._fill(ids, start, added)
         return ids
 
     def read_into(self, rows: np.ndarray, starts: list[int]) -> None:
-        """Fill each of `rows` from its start in the stream."""
-        run_offsets, tables, size = self.run_offsets, self._tables, rows.shape[1]
+        """Fill each of `rows` from its start in the layout."""
+        run_offsets, mapped, size = self.run_offsets, self._mapped, rows.shape[1]
         for row, start in enumerate(starts):
             index = bisect_right(run_offsets, start) - 1
-            tokens, entry_starts, offsets, prefix, _ = tables.get(index) or self._table(index)
+            tokens, entry_starts, offsets, prefix, _ = mapped.get(index) or self._map(index)
             entry = bisect_right(offsets, start - run_offsets[index]) - 1
             skip = start - run_offsets[index] - offsets[entry] - len(prefix)
             first = entry_starts[entry] + skip
@@ -178,23 +181,23 @@ class Layout:
         runs, starts = self.store.runs, self.store.run_starts
         return [starts[run] + entry for at, (run, entry) in enumerate(found) if not (at and runs[run].continued)]
 
-    def _entries(self, start: int, stop: int) -> Iterator[tuple[_Table, int, int, int, int]]:
-        """(table, run, entry, begin, end) for each entry in a range, with begin and end counted from `start`."""
+    def _entries(self, start: int, stop: int) -> Iterator[tuple[_MappedRun, int, int, int, int]]:
+        """(mapped, run, entry, begin, end) for each entry in a range, with begin and end counted from `start`."""
         position = start
         while position < stop:
             index = bisect_right(self.run_offsets, position) - 1
-            table = self._tables.get(index) or self._table(index)
-            offsets, shift = table.offsets, self.run_offsets[index] - start
+            mapped = self._mapped.get(index) or self._map(index)
+            offsets, shift = mapped.offsets, self.run_offsets[index] - start
             entry = bisect_right(offsets, position - start - shift) - 1
             begin, position = offsets[entry] + shift, min(stop, self.run_offsets[index + 1])
             while begin < position - start:
                 end = offsets[entry + 1] + shift
                 if end > begin:
-                    yield table, index, entry, begin, end
+                    yield mapped, index, entry, begin, end
                 begin, entry = end, entry + 1
 
     def _measure(self, index: int, piece: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Each entry's own tokens and its width in the stream; both are 0 for one that is left out."""
+        """Each entry's own tokens and its width in the layout; both are 0 for one that is left out."""
         run, frame = self.store.runs[index], self.frame
         sizes = self.store.sizes(run, piece)
         widths = sizes + len(frame.prefix) * (not run.continued) + len(frame.suffix) * (not run.open)
@@ -204,7 +207,7 @@ class Layout:
         kept = index not in self._short if run.continued or run.open else sizes >= self.min_tokens
         return sizes * kept, widths * kept
 
-    def _table(self, index: int) -> _Table:
+    def _map(self, index: int) -> _MappedRun:
         run, frame = self.store.runs[index], self.frame
         piece = self.store.open(run)
         starts = piece.starts[run.first : run.first + run.entries + 1].data
@@ -213,8 +216,10 @@ class Layout:
             offsets: Any = _Offsets(starts, eos_entries, run.first, len(frame.prefix + frame.suffix))
         else:
             offsets = np.concatenate([[0], np.cumsum(self._measure(index, piece)[1])]).data
-        if len(self._tables) >= _MAX_MAPS:
-            self._tables.pop(next(iter(self._tables)), None)
+        if len(self._mapped) >= _MAX_MAPS:
+            self._mapped.pop(next(iter(self._mapped)), None)
         kept = np.unique(offsets).data if self.min_tokens > 1 else offsets
-        table = self._tables[index] = _Table(piece.tokens, starts, offsets, () if run.continued else frame.prefix, kept)
-        return table
+        mapped = self._mapped[index] = _MappedRun(
+            piece.tokens, starts, offsets, () if run.continued else frame.prefix, kept
+        )
+        return mapped

@@ -7,7 +7,10 @@ from typing import Any
 
 @dataclass
 class Report:
-    """`tokens == tokens_served + tokens_dropped`, and rows hold `tokens_served + tokens_added + tokens_repeated`."""
+    """The counts of a dataset's files, documents, rows and tokens. It prints as a table.
+
+    `tokens == tokens_served + tokens_dropped`, and the rows hold `tokens_served + tokens_added + tokens_repeated`.
+    """
 
     files: int
     files_tokenized: int  # by this object: 0 from a warm cache

@@ -4,20 +4,22 @@ import glob
 import os
 import stat
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import fsspec
 
+from hf_multifile.options import Patterns, ReadOptions
 from hf_multifile.reading import names
 
-Patterns = str | os.PathLike | Iterable[str | os.PathLike]
 Stamp = tuple[Any, ...]  # the size, then whatever changes when the content does
 _CONTENT_TAGS = ("ETag", "etag", "blob_id", "generation")
 _TIME_TAGS = ("mtime", "LastModified", "last_modified", "Last-Modified", "created")
 
 
 class File(NamedTuple):
+    """A matched file, local or remote."""
+
     name: str  # as the user would write it
     path: str  # absolute, or a URL
     members: str | None = None  # the pattern after "::"
@@ -26,6 +28,9 @@ class File(NamedTuple):
     @property
     def label(self) -> str:
         return self.name if self.members is None else f"{self.name}::{self.members}"
+
+    def member_name(self, member: str) -> str:
+        return f"{self.name}::{member}" if member else self.name
 
     def stamp(self) -> Stamp:
         if self.listed is not None:
@@ -42,14 +47,33 @@ class File(NamedTuple):
         return now != stamp[: len(now)]
 
 
+class Listing(NamedTuple):
+    """What a dataset's patterns match."""
+
+    files: list[File]
+    targets: list[File] | None  # one for each file, whose lines go with its lines
+    left_out: list[str]
+
+
+def list_files(data_files: Patterns, target_files: Patterns | None, options: ReadOptions) -> Listing:
+    files, left_out = find_files(data_files, options.storage_options, options.any_extension)
+    if target_files is None:
+        return Listing(files, None, left_out)
+    targets, more = find_files(target_files, options.storage_options, options.any_extension)
+    if len(targets) != len(files):
+        raise ValueError(
+            f"{data_files!r} matches {len(files)} file(s) but {target_files!r} matches "
+            f"{len(targets)}. Each source file needs one target file, in the same order."
+        )
+    return Listing(files, targets, left_out + more)
+
+
 def remote(url: str, storage_options: Any) -> tuple[Any, str]:
     return fsspec.core.url_to_fs(url, **(storage_options or {}))
 
 
 def find_files(patterns: Patterns, storage_options: Any, any_extension: bool) -> tuple[list[File], list[str]]:
     """The files in pattern order, naturally ordered within a pattern, each once; and what folders left out."""
-    if patterns is None:
-        raise ValueError('data_files is missing. Pass a glob, path, folder or URL, such as "corpus/*.txt".')
     found: dict[tuple[str, str | None], File] = {}
     left: list[str] = []
     for given in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:

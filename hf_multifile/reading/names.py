@@ -4,14 +4,11 @@ import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-FORMATS = {
-    **dict.fromkeys(("txt", "text", "md", "rst"), "text"),
-    **dict.fromkeys(("jsonl", "ndjson"), "jsonl"),
-    **dict.fromkeys(("parquet", "pq"), "parquet"),
-    **dict.fromkeys(("arrow", "feather", "ipc"), "arrow"),
-    **{name: name for name in ("json", "csv", "tsv", "tar", "zip")},
-}
+from hf_multifile.reading.formats import FORMATS
+
 ARCHIVES = ("tar", "zip")
+_KINDS = {extension: name for name, kind in FORMATS.items() for extension in kind.extensions}
+_KINDS |= {name: name for name in ARCHIVES}
 CODECS = {"gz": "gz", "gzip": "gz", "bz2": "bz2", "xz": "xz", "zst": "zst", "zstd": "zst"}
 _SHORT_TARS = {"tgz": "gz", "tbz2": "bz2", "txz": "xz", "tzst": "zst"}
 # The JSON files are the metadata that `datasets.save_to_disk` writes beside its Arrow files.
@@ -25,8 +22,8 @@ def format_and_codec(name: str) -> tuple[str | None, str | None]:
         return "tar", _SHORT_TARS[extension]
     if extension in CODECS:
         stem, _, inner = stem.rpartition(".")
-        return FORMATS.get(inner) if stem else None, CODECS[extension]
-    return FORMATS.get(extension) if stem else None, None
+        return _KINDS.get(inner) if stem else None, CODECS[extension]
+    return _KINDS.get(extension) if stem else None, None
 
 
 def natural_key(name: str) -> str:

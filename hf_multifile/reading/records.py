@@ -17,6 +17,7 @@ class Problem:
     remedy: str = SKIP_REMEDY
 
 
+SIDES = ("source", "target")
 Values = Sequence[Any] | Problem
 UNDECODABLE = Problem("the text holds undecodable bytes or a lone surrogate", f"{ENCODING_REMEDY} {SKIP_REMEDY}")
 

@@ -1,1 +1,1 @@
-"""From records to token ids in the token cache."""
+"""From texts to token ids, exactly as the tokenizer gives them."""

@@ -5,9 +5,9 @@ import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from hf_multifile.reading.parts import digest
+from hf_multifile.hashing import digest
 
 # Text on which tokenizers, and engines that imitate them, are known to differ. Its ids are part of the cache key,
 # so it must not change.
@@ -38,6 +38,13 @@ def load(tokenizer: Any) -> Any:
     return AutoTokenizer.from_pretrained(tokenizer)
 
 
+class Backend(NamedTuple):
+    """What decides a fast tokenizer's ids, as the tokenizers library writes it."""
+
+    steps: dict[str, Any]  # up to the model
+    model: str  # JSON, left as it was written: these bytes stand in the cache's keys, and a warm run parses none
+
+
 @dataclass
 class Definition:
     """A tokenizer in one role. It remembers what it finds out, so make a new one if the tokenizer may have changed."""
@@ -63,11 +70,10 @@ class Definition:
         return self.tokenizer(**given, add_special_tokens=special, **quiet)["input_ids"]
 
     @cached_property
-    def backend(self) -> tuple[dict[str, Any], str]:
-        """A fast tokenizer's steps up to its model, and its model as JSON text, which is too large to parse idly."""
+    def backend(self) -> Backend:
         head, _, model = self.tokenizer.backend_tokenizer.to_str().partition(',"model":')
         unused = dict.fromkeys(("truncation", "padding", "post_processor", "decoder"))
-        return json.loads(head + "}") | unused, model.removesuffix("}")
+        return Backend(json.loads(head + "}") | unused, model.removesuffix("}"))
 
     def fingerprint(self) -> str:
         """Equal for tokenizers that give equal ids, whatever their path or padding and truncation state."""

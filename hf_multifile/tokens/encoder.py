@@ -1,4 +1,4 @@
-"""Exact ids in bounded memory: the choice of engine, and the cutting of long documents.
+"""Exact ids in bounded memory, by cutting long documents into segments.
 
 Tokenizing a text whole takes about 150 times its size in memory, and cutting it at line ends changes the ids. So a cut
 falls after a letter or digit and before whitespace or CJK punctuation. With L and R the 64 characters on each side,
@@ -18,13 +18,14 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_multifile.reading.slicing import MAX_STRETCH
-from hf_multifile.tokens.bpe import Fastokens
-from hf_multifile.tokens.definition import AWKWARD, Definition
-from hf_multifile.tokens.engines import Engine, Ragged, Reference, equal, join
-from hf_multifile.tokens.words import Words
+from hf_multifile.tokens.definition import Definition
+from hf_multifile.tokens.engines import choose_engine
+from hf_multifile.tokens.engines.base import Engine
+from hf_multifile.tokens.engines.reference import Reference
+from hf_multifile.tokens.ragged import Ragged, equal, join
 
 logger = logging.getLogger(__name__)
-CHUNK_CHARS = 32 << 10
+SEGMENT_CHARS = 32 << 10
 CONTEXT = 64
 _TRIES = 64
 _TEXT_OVERHEAD = 32  # an engine's memory for one more text, in characters
@@ -36,10 +37,10 @@ class NoSafeCut(Exception):
     """Its arguments are the text's index and the offset in it from which there is no safe cut."""
 
 
-class _Span(NamedTuple):
-    """The part of a long text that is one chunk, and its L."""
+class _Segment(NamedTuple):
+    """The part of a long text between two cuts, and its L."""
 
-    chunk: int
+    place: int  # in the queue of all that is encoded
     start: int
     stop: int
     left: str
@@ -54,27 +55,11 @@ def context_of(before: str) -> str:
     return _clean(before[-CONTEXT:])
 
 
-def _choose_engine(reference: Reference) -> Engine:
-    tokenizer = reference.definition.tokenizer
-    if not reference.definition.is_fast:
-        return reference
-    with reference.lock:
-        steps, model = reference.definition.backend
-    added = [token["content"] for token in steps["added_tokens"]]
-    awkward = [*AWKWARD, *(f"{token}a {token} b{token}\n{token.upper()}  {token}" for token in added)]
-    expected = reference.encode(awkward)
-    for make in (lambda: Words(steps, reference), lambda: Fastokens(steps, model, tokenizer.split_special_tokens)):
-        with contextlib.suppress(ValueError):  # the engine does not take this tokenizer
-            if equal((engine := make()).encode(awkward), expected):
-                return engine
-    return reference
-
-
 def _are_safe(encode: Callable[[list[str]], Ragged], sides: list[tuple[str, str]]) -> list[bool]:
     ids, counts = encode([text for left, right in sides for text in (left, left + right)])
     data, ends = ids.tobytes(), (ids.itemsize * np.cumsum(counts)).tolist()
-    spans = zip([0, *ends[1:-1:2]], ends[::2], ends[1::2], strict=True)
-    return [0 < mid - start < stop - mid and data.startswith(data[start:mid], mid) for start, mid, stop in spans]
+    edges = zip([0, *ends[1:-1:2]], ends[::2], ends[1::2], strict=True)
+    return [0 < mid - start < stop - mid and data.startswith(data[start:mid], mid) for start, mid, stop in edges]
 
 
 class Encoder:
@@ -89,7 +74,7 @@ class Encoder:
     def engine(self) -> Engine:
         """Loading one takes longer than tokenizing a piece, so only those who need it wait for it."""
         with self._loading:
-            self._engine = self._engine or _choose_engine(self.reference)
+            self._engine = self._engine or choose_engine(self.reference)
             return self._engine
 
     def close(self) -> None:
@@ -99,26 +84,26 @@ class Encoder:
     def encode(self, texts: list[str], contexts: dict[int, str]) -> Ragged:
         """`contexts` has L for each text that continues a document."""
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
-        chunks: list[str] = []  # a long text stands here once for each of its chunks, and is sliced a batch at a time
-        spans: list[_Span] = []
+        queue: list[str] = []  # a long text stands here once for each of its segments, and is sliced a batch at a time
+        segments: list[_Segment] = []
         spread, done = np.ones(len(texts), np.int64), 0
-        for index in sorted({*np.flatnonzero(lengths > CHUNK_CHARS).tolist(), *contexts}):
-            chunks += texts[done:index]
+        for index in sorted({*np.flatnonzero(lengths > SEGMENT_CHARS).tolist(), *contexts}):
+            queue += texts[done:index]
             text, done = texts[index], index + 1
             bounds = [0, *self._cuts(text), len(text)]
             for start, stop in itertools.pairwise(bounds):
-                if stop - start > MAX_STRETCH + 2 * CHUNK_CHARS:
+                if stop - start > MAX_STRETCH + 2 * SEGMENT_CHARS:
                     raise NoSafeCut(index, start)
                 left = text[max(start - CONTEXT, 0) : start] if start else contexts.get(index, "")
-                spans.append(_Span(len(chunks), start, stop, left))
-                chunks.append(text)
+                segments.append(_Segment(len(queue), start, stop, left))
+                queue.append(text)
             spread[index] = len(bounds) - 1
-        if not spans:
-            return self._batched(texts, lengths, spans)
-        chunks += texts[done:]
+        if not segments:
+            return self._batched(texts, lengths, segments)
+        queue += texts[done:]
         lengths = np.repeat(lengths, spread)
-        lengths[[span.chunk for span in spans]] = [span.stop - span.start for span in spans]
-        ids, counts = self._batched(chunks, lengths, spans)
+        lengths[[segment.place for segment in segments]] = [segment.stop - segment.start for segment in segments]
+        ids, counts = self._batched(queue, lengths, segments)
         return ids, np.add.reduceat(counts, np.cumsum(spread) - spread)
 
     def find_cut(self, text: str, start: int) -> int | None:
@@ -133,9 +118,9 @@ class Encoder:
         return None
 
     def _cuts(self, text: str) -> list[int]:
-        """A safe cut in about every CHUNK_CHARS that has one. All of them are checked in one call."""
+        """A safe cut in about every SEGMENT_CHARS that has one. All of them are checked in one call."""
         cuts: list[int] = []
-        pending = [(start, start + CHUNK_CHARS) for start in range(CHUNK_CHARS, len(text), CHUNK_CHARS)]
+        pending = [(start, start + SEGMENT_CHARS) for start in range(SEGMENT_CHARS, len(text), SEGMENT_CHARS)]
         for _ in range(_TRIES):
             found = [(match.start(), stop) for at, stop in pending if (match := _CANDIDATE.search(text, at, stop))]
             if not found:
@@ -147,14 +132,14 @@ class Encoder:
             pending = [(at + 1, stop) for (at, stop), good in zip(found, safe, strict=True) if not good]
         return sorted(cuts)
 
-    def _batched(self, chunks: list[str], lengths: np.ndarray, spans: list[_Span]) -> Ragged:
+    def _batched(self, queue: list[str], lengths: np.ndarray, segments: list[_Segment]) -> Ragged:
         def work(batch: range) -> Ragged:
-            texts, lefts = chunks[batch.start : batch.stop], {}
-            first, last = (bisect.bisect_left(spans, (edge,)) for edge in (batch.start, batch.stop))
-            for chunk, start, stop, left in spans[first:last]:
-                texts[chunk - batch.start] = left + chunks[chunk][start:stop]
+            texts, lefts = queue[batch.start : batch.stop], {}
+            first, last = (bisect.bisect_left(segments, (edge,)) for edge in (batch.start, batch.stop))
+            for place, start, stop, left in segments[first:last]:
+                texts[place - batch.start] = left + queue[place][start:stop]
                 if left:
-                    lefts[chunk - batch.start] = left
+                    lefts[place - batch.start] = left
             ids, counts = self._encode([*texts, *lefts.values()] if lefts else texts)
             if not lefts:
                 return ids, counts
@@ -164,11 +149,11 @@ class Encoder:
             counts[list(lefts)] -= dropped
             return np.concatenate([ids[start:stop] for start, stop in kept]), counts
 
-        starts = {span.chunk: span.start for span in spans}
-        sampled = range(0, len(chunks), len(chunks) // 4 + 1)
-        self._check_engine([chunks[at][starts.get(at, 0) : starts.get(at, 0) + 512] for at in sampled])
+        starts = {segment.place: segment.start for segment in segments}
+        sampled = range(0, len(queue), len(queue) // 4 + 1)
+        self._check_engine([queue[at][starts.get(at, 0) : starts.get(at, 0) + 512] for at in sampled])
         groups = (np.cumsum(lengths + _TEXT_OVERHEAD) - lengths) // self.engine.batch_chars
-        bounds = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(chunks)]
+        bounds = [0, *(np.flatnonzero(np.diff(groups)) + 1).tolist(), len(queue)]
         return join(self.engine.map(work, list(itertools.starmap(range, itertools.pairwise(bounds)))))
 
     def _check_engine(self, sample: list[str]) -> None:

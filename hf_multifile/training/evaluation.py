@@ -1,42 +1,77 @@
 """Evaluation sums that do not depend on batching, and predictions put back into dataset order."""
 
-import dataclasses
+import contextlib
 import functools
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from accelerate.utils import gather_object
-from transformers.trainer_pt_utils import nested_concat
+from transformers.trainer_pt_utils import LabelSmoother, nested_concat
 
 from hf_multifile.training.loaders import Dealer
 
 
-class LossSums:
-    """Loss and target tokens in float64. It stands in for the label smoother, to note the unsmoothed loss too."""
+class _BatchLoss(NamedTuple):
+    mean: float
+    plain_mean: float  # without label smoothing
+    tokens: int
 
-    def __init__(self, smoother: Any) -> None:
-        self.smoother = smoother
-        self.unsmoothed: torch.Tensor | None = None
-        self.batches: list[tuple[float, float, int]] = []  # mean loss, unsmoothed mean loss, target tokens
 
-    def __call__(self, outputs: Any, labels: torch.Tensor, **options: Any) -> torch.Tensor:
-        self.unsmoothed = dataclasses.replace(self.smoother, epsilon=0.0)(outputs, labels, **options)
-        return self.smoother(outputs, labels, **options)
+class Evaluation:
+    """What one rank notes while the stock loop runs over its batches."""
 
-    def add(self, loss: torch.Tensor, tokens: int) -> None:
-        plain = loss if self.unsmoothed is None else self.unsmoothed
-        self.batches.append((loss.item(), plain.item(), tokens) if tokens else (0.0, 0.0, 0))
+    def __init__(self) -> None:
+        self.batches: list[_BatchLoss] = []
+        self.prediction: Any = None
+
+    def add(self, loss: torch.Tensor, plain: torch.Tensor, tokens: int) -> None:
+        self.batches.append(_BatchLoss(loss.item(), plain.item(), tokens) if tokens else _BatchLoss(0.0, 0.0, 0))
+
+    def hold_back(self, prediction: Any) -> dict[str, float]:
+        """Stands in for `compute_metrics`, which has to wait for the other ranks' rows."""
+        self.prediction = prediction
+        return {}
 
     def metrics(self) -> dict[str, float]:
-        """A collective."""
-        own = [math.fsum(batch[at] * batch[2] for batch in self.batches) for at in (0, 1)]
-        loss, plain, tokens = map(sum, zip(*gather_object([(*own, sum(b[2] for b in self.batches))]), strict=True))
+        """Summed in float64. A collective."""
+        own = (
+            math.fsum(batch.mean * batch.tokens for batch in self.batches),
+            math.fsum(batch.plain_mean * batch.tokens for batch in self.batches),
+            sum(batch.tokens for batch in self.batches),
+        )
+        loss, plain, tokens = map(sum, zip(*gather_object([own]), strict=True))
         if not tokens:
             return {"loss": math.nan, "tokens": 0} if self.batches else {}
         perplexity = math.exp(plain / tokens) if plain / tokens < 700 else math.inf
         return {"loss": loss / tokens, "tokens": tokens, "perplexity": perplexity}
+
+    def extras(self, dealer: Dealer) -> dict[str, Any]:
+        """What `include_for_metrics` asked for, in dataset order. A collective."""
+        extras = {"inputs": in_dataset_order(self.prediction.inputs, dealer)}
+        if self.prediction.losses is not None:
+            losses = np.repeat([batch.mean for batch in self.batches], [len(batch) or 1 for batch in dealer])
+            extras["losses"] = in_dataset_order(losses, dealer)
+        return extras
+
+
+@contextlib.contextmanager
+def last_output(model: torch.nn.Module, wanted: bool) -> Iterator[list[Any]]:
+    """A list that holds the output of the model's latest forward pass, if that is wanted."""
+    latest: list[Any] = []
+
+    def note(module: Any, inputs: Any, output: Any) -> None:
+        latest[:] = [output]
+
+    with model.register_forward_hook(note) if wanted else contextlib.nullcontext():
+        yield latest
+
+
+def token_loss(output: Any, labels: torch.Tensor, shift: bool) -> torch.Tensor:
+    """The mean cross-entropy of the labels, with nothing added or smoothed."""
+    return LabelSmoother(epsilon=0.0)(output, labels, shift_labels=shift)
 
 
 def in_dataset_order(arrays: Any, dealer: Dealer) -> Any:

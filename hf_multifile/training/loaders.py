@@ -9,14 +9,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import xxhash
 
-from hf_multifile.data.permutation import permute
-from hf_multifile.data.stream import RowStream
-
-_WINDOW = 1 << 14
+from hf_multifile.training.orders.base import DataOrder
 
 
 class Batch(list):
@@ -25,53 +21,22 @@ class Batch(list):
     seed = 0
 
 
-@dataclass
-class Plan:
-    """The batches of all ranks."""
-
-    batch: Callable[[int, int], list[int]]  # from the epoch and the index in it
-    count: int | None  # None: endless
-    description: str | None = None  # what a resume has to keep, if not the rows in a step
-
-
-def fixed_plan(rows: int, batch_size: int, ranks: int, seed: int | None, drop_last: bool) -> Plan:
-    """Batches of `batch_size` rows, shuffled in constant memory if there is a `seed`. The ranks share the last rows."""
-    step = batch_size * ranks
-    width, window = max(_WINDOW // step, 1) * step, dict[tuple[int, int], np.ndarray]()
-
-    def batch(epoch: int, index: int) -> list[int]:
-        start, rank = index // ranks * step, index % ranks
-        key, left = (epoch, start // width), min(step, rows - start)
-        if key not in window:
-            positions = np.arange(key[1] * width, min((key[1] + 1) * width, rows))
-            window.clear()
-            window[key] = positions if seed is None else permute(positions, rows, "epoch", seed, epoch)
-        return window[key][start % width :][-(-left * rank // ranks) : -(-left * (rank + 1) // ranks)].tolist()
-
-    return Plan(batch, (rows // step if drop_last else -(-rows // step)) * ranks)
-
-
-def stream_plan(stream: RowStream, batch_size: int) -> Plan:
-    return Plan(lambda _, at: [stream._row_at(p) for p in range(at * batch_size, (at + 1) * batch_size)], None)
-
-
 class Dealer:
-    """One rank's batch sampler. It asks for the epoch when it starts, so that no wrapper has to pass that on."""
+    """One rank's batch sampler. It asks for the step when an epoch starts, so that no wrapper has to pass that on."""
 
-    def __init__(self, plan: Plan, rank: int, ranks: int, seed: int, epoch: Callable[[], int]) -> None:
-        self.plan, self.rank, self.ranks, self.seed, self.epoch = plan, rank, ranks, seed, epoch
-        self.description = plan.description
+    def __init__(self, order: DataOrder, rank: int, seed: int, steps_done: Callable[[], int] = lambda: 0) -> None:
+        self.order, self.rank, self.seed, self.steps_done = order, rank, seed, steps_done
 
     def __len__(self) -> int:
-        if self.plan.count is None:
+        if self.order.count is None:
             raise TypeError("A stream has no length.")
-        return -(-self.plan.count // self.ranks)
+        return -(-self.order.count // self.order.team.ranks)
 
     def __iter__(self) -> Iterator[Batch]:
-        epoch, count = self.epoch(), self.plan.count
+        (epoch, _), count = self.order.place(self.steps_done()), self.order.count
         for turn in itertools.count() if count is None else range(len(self)):
-            index = turn * self.ranks + self.rank
-            batch = Batch(self.plan.batch(epoch, index) if count is None or index < count else ())
+            index = turn * self.order.team.ranks + self.rank
+            batch = Batch(self.order.batch(epoch, index) if count is None or index < count else ())
             batch.seed = xxhash.xxh32_intdigest(f"{self.seed} {epoch} {index}".encode())
             yield batch
 
@@ -92,7 +57,7 @@ class _Fetcher(torch.utils.data.Dataset):
         if hasattr(dataset, "__getitems__"):
             items = _Fetched(dataset.__getitems__(wanted))
         else:
-            items = _Fetched(map(dataset._fetch if isinstance(dataset, RowStream) else dataset.__getitem__, wanted))
+            items = _Fetched(map(dataset.__getitem__, wanted))
         items.seed, items.is_filler = rows.seed, not rows
         return items
 

@@ -6,10 +6,14 @@ transformers builds each step-based schedule as a LambdaLR over `functools.parti
 from functools import partial
 from typing import Any
 
+from hf_multifile.compat import set_last_rates
+
 _LENGTH_KEYWORDS = ("num_training_steps", "num_stable_steps")
 
 
 class Schedule:
+    """A view of a scheduler through which its length and warm-up can be read and set."""
+
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate wraps it
         self.name = type(self.scheduler).__name__
@@ -71,4 +75,4 @@ class Schedule:
                 group["lr"].fill_(rate)
             else:
                 group["lr"] = rate
-        scheduler._last_lr = rates
+        set_last_rates(scheduler, rates)

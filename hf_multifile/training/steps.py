@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sized
 
-from hf_multifile.options import require
+from hf_multifile.checks import require
 
 UNKNOWN_STEPS = 10**9
 """The `max_steps` for a stream. `ExactStepsCallback` replaces it with the count for `num_train_epochs`."""

@@ -5,22 +5,25 @@ import itertools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 from transformers import Seq2SeqTrainer, Trainer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
 
-from hf_multifile.data.base import Rows
-from hf_multifile.data.collators import MaskingCollator
+from hf_multifile.cache.store import Location
+from hf_multifile.checks import checked, require
+from hf_multifile.compat import uncompiled, without_unused_columns
+from hf_multifile.data.base import Rows, table_of, with_table
+from hf_multifile.data.row_formats.masked import MaskingCollator
 from hf_multifile.data.stream import RowStream
-from hf_multifile.options import require
-from hf_multifile.tokens.store import Location
 from hf_multifile.training import loaders
-from hf_multifile.training.batching import Batching, TokenBatchSampler
+from hf_multifile.training.batching import Batching
 from hf_multifile.training.callback import ExactStepsCallback
-from hf_multifile.training.evaluation import LossSums, in_dataset_order
-from hf_multifile.training.steps import UNKNOWN_STEPS, steps_per_epoch
+from hf_multifile.training.evaluation import Evaluation, in_dataset_order, last_output, token_loss
+from hf_multifile.training.modes import refuse_inexact_modes
+from hf_multifile.training.ordering import evaluation_order, training_order
+from hf_multifile.training.orders.base import DataOrder, Team
+from hf_multifile.training.steps import UNKNOWN_STEPS
 
 _Base: Any = Trainer if TYPE_CHECKING else object
 
@@ -32,7 +35,10 @@ class MultiFileTrainerMixin(_Base):
     and reports `eval_loss` per target token. Every row is served once, and predictions come in dataset order.
     """
 
+    compute_metrics: Any
+
     def __init__(self, *args: Any, batching: Batching | None = None, **kwargs: Any) -> None:
+        batching = checked("batching", batching, Batching | None)
         given = dict(zip(("model", "args", "data_collator", "train_dataset"), args, strict=False)) | kwargs
         if isinstance(given.get("train_dataset"), RowStream):
             require(given.get("args"), "args", "given with a stream", None)
@@ -42,18 +48,18 @@ class MultiFileTrainerMixin(_Base):
         self.batching = None if batching == Batching() else batching
         self._picks_collator = given.get("data_collator") is None
         self._step_weight: torch.Tensor | None = None
-        self._sums: LossSums | None = None
+        self._evaluation: Evaluation | None = None
         self.loss_is_scaled_for_ga = None
         # Asked now, while only PEFT or torch.compile can have wrapped the model.
         base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-        base = getattr(base, "_orig_mod", base)
+        base = uncompiled(base)
         self._shifts_labels = any(
             kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in type(base).__mro__
         )
-        self._refuse_modes()
-        if self._picks_collator and isinstance(self.train_dataset, Rows | RowStream):
+        refuse_inexact_modes(self)
+        if self._picks_collator and _is_ours(self.train_dataset):
             self.data_collator = self.train_dataset.collator(
-                model=self.model if self._is_pairs(self.train_dataset) else None
+                model=self.model if _has_target_text(self.train_dataset) else None
             )
         if not any(isinstance(callback, ExactStepsCallback) for callback in self.callback_handler.callbacks):
             self.add_callback(ExactStepsCallback())
@@ -71,33 +77,18 @@ class MultiFileTrainerMixin(_Base):
         It is computed, so a new trainer with the run's arguments can ask; give `num_replicas` if the ranks differ.
         """
         require(step >= 1, "step", "at least 1", step)
-        ranks, dataset = num_replicas or self.args.world_size, self.train_dataset
-        plan, width = self._train_plan(ranks), self.args.gradient_accumulation_steps * ranks
-        epoch, step = divmod(step - 1, steps_per_epoch(plan.count, width)) if plan.count else (0, step - 1)
-        batches = range(step * width, min((step + 1) * width, plan.count or (step + 1) * width))
-        rows = [row for index in batches for row in plan.batch(epoch, index)]
-        if isinstance(dataset, RowStream):
-            return [found for row in rows for found in dataset.dataset._locate_spans(dataset._spans(row))]
-        return [found for row in rows for found in dataset.locate(row)]
+        dataset, order = self._training_order(num_replicas or self.args.world_size)
+        return [found for row in order.rows_of_step(step - 1) for found in dataset.locate(row)]
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
-        dataset, args = self.train_dataset, self.args
-        if dataset is None or (
-            isinstance(dataset, torch.utils.data.IterableDataset) and not isinstance(dataset, RowStream)
-        ):
+        args, given = self.args, self.train_dataset
+        if given is None or (isinstance(given, torch.utils.data.IterableDataset) and not _is_ours(given)):
             require(self.batching is None, "batching", "left out for a dataset without `lengths`", self.batching)
             return super().get_train_dataloader()
-        plan = self._train_plan(args.world_size)
-        steps = steps_per_epoch(plan.count or 0, args.gradient_accumulation_steps * args.world_size)
-        dealer = loaders.Dealer(
-            plan,
-            args.process_index,
-            args.world_size,
-            self._data_seed,
-            lambda: self.state.global_step // steps if steps else 0,
-        )
-        loader: Any = loaders.make_loader(dataset, dealer, self._collator_for(dataset), args, persistent=True)
-        loader.total_batch_size = self._train_batch_size * args.world_size  # as accelerate's loaders have it
+        dataset, order = self._training_order(args.world_size)
+        dealer = loaders.Dealer(order, args.process_index, self._data_seed, lambda: self.state.global_step)
+        loader: Any = loaders.make_loader(dataset, dealer, self._collator_for(given), args, persistent=True)
+        loader.total_batch_size = self._batch_size * args.world_size  # as accelerate's loaders have it
         return loader
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> torch.utils.data.DataLoader:
@@ -107,19 +98,14 @@ class MultiFileTrainerMixin(_Base):
     def get_test_dataloader(self, test_dataset: Any) -> torch.utils.data.DataLoader:
         if test_dataset is None or isinstance(test_dataset, torch.utils.data.IterableDataset):
             raise ValueError("Evaluation needs a map-style dataset: an IterableDataset has no order to keep.")
-        args, dataset = self.args, test_dataset._for_evaluation() if isinstance(test_dataset, Rows) else test_dataset
-        if self.batching:
-            batching = dataclasses.replace(self._budget(args.eval_batch_size), drop_last=False)
-            # A row over the budget is a batch of its own.
-            lengths = np.minimum(_lengths(dataset), batching.max_tokens or np.iinfo(np.int64).max)
-            sampler = TokenBatchSampler(lengths, batching, training=False, seed=self._data_seed)
-            plan = loaders.Plan(sampler._batch, len(sampler))
-        else:
-            plan = loaders.fixed_plan(len(dataset), args.eval_batch_size, args.world_size, None, False)
+        args, dataset = self.args, test_dataset
+        if isinstance(dataset, Rows):
+            dataset = with_table(dataset, table_of(dataset).for_evaluation())
+        order = evaluation_order(dataset, self.batching, args.eval_batch_size, args.world_size, self._data_seed)
         collator = self._collator_for(dataset)
         if isinstance(collator, MaskingCollator) and collator.seed is None:
             collator = dataclasses.replace(collator, seed=args.seed)
-        dealer = loaders.Dealer(plan, args.process_index, args.world_size, args.seed, lambda: 0)
+        dealer = loaders.Dealer(order, args.process_index, args.seed)
         return loaders.make_loader(dataset, dealer, collator, args, persistent=False)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list, None]:
@@ -156,10 +142,14 @@ class MultiFileTrainerMixin(_Base):
         return (loss, result[1]) if return_outputs else loss
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        targets = int(self._targets(inputs)) if "labels" in inputs else 0
-        loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
-        if self._sums is not None and loss is not None:
-            self._sums.add(loss, targets)
+        if self._evaluation is None:
+            return super().prediction_step(model, inputs, *args, **kwargs)
+        given, targets = inputs.get("labels"), int(self._targets(inputs)) if "labels" in inputs else 0
+        with last_output(model, wanted=bool(self.label_smoother and targets)) as outputs:
+            loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
+        if loss is not None:
+            plain = token_loss(outputs[0], given.to(loss.device), self._shifts_labels) if outputs else loss
+            self._evaluation.add(loss, plain, targets)
         return loss, logits, labels
 
     def evaluation_loop(
@@ -171,26 +161,22 @@ class MultiFileTrainerMixin(_Base):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         """The stock loop runs on this rank's batches alone; the ranks' results are joined after it."""
-        dealer, sums, seen = dataloader.batch_sampler, LossSums(self.label_smoother), list[Any]()
+        dealer, compute_metrics = dataloader.batch_sampler, self.compute_metrics
         require(isinstance(dealer, loaders.Dealer), "the dataloader", "one of get_test_dataloader", dataloader)
-        own = {"gather_function": lambda value: value, "label_smoother": self.label_smoother and sums, "_sums": sums}
-        own["compute_metrics"] = self.compute_metrics and (lambda prediction: seen.append(prediction) or {})  # type: ignore[func-returns-value]
-        saved = {name: getattr(self, name) for name in own}
-        self.__dict__.update(own)
+        self._evaluation = evaluation = Evaluation()
+        self.gather_function = _keep_on_this_rank  # the stock loop sets it back
+        self.compute_metrics = evaluation.hold_back if compute_metrics else None
         try:
             output = super().evaluation_loop(
                 dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
             )
         finally:
-            self.__dict__.update(saved)
+            self.compute_metrics, self._evaluation = compute_metrics, None
         predictions, labels = in_dataset_order(output.predictions, dealer), in_dataset_order(output.label_ids, dealer)
-        metrics = sums.metrics()
-        if seen:
-            more = {"inputs": in_dataset_order(seen[0].inputs, dealer)}
-            if seen[0].losses is not None:
-                losses = np.repeat([batch[0] for batch in sums.batches], [len(batch) or 1 for batch in dealer])
-                more["losses"] = in_dataset_order(losses, dealer)
-            metrics |= denumpify_detensorize(self.compute_metrics(EvalPrediction(predictions, labels, **more)))
+        metrics = evaluation.metrics()
+        if compute_metrics and evaluation.prediction is not None:
+            prediction = EvalPrediction(predictions, labels, **evaluation.extras(dealer))
+            metrics |= denumpify_detensorize(compute_metrics(prediction))
         prefix = f"{metric_key_prefix}_"
         metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
         return EvalLoopOutput(predictions, labels, output.metrics | metrics, output.num_samples)
@@ -199,38 +185,32 @@ class MultiFileTrainerMixin(_Base):
     def _data_seed(self) -> int:
         return self.args.seed if self.args.data_seed is None else self.args.data_seed
 
-    @staticmethod
-    def _is_pairs(dataset: Any) -> bool:
-        return isinstance(dataset, Rows) and dataset._kind == "pairs"
+    @property
+    def _batch_size(self) -> int:
+        """`per_device_train_batch_size`, or what `auto_find_batch_size` has made of it."""
+        args = self.args
+        return self.get_total_train_batch_size(args) // (args.gradient_accumulation_steps * args.world_size)
 
-    def _budget(self, batch_size: int) -> Batching:
-        assert self.batching
-        sized = self.batching.max_tokens or self.batching.max_rows
-        return self.batching if sized else dataclasses.replace(self.batching, max_rows=batch_size)
-
-    def _train_plan(self, ranks: int) -> loaders.Plan:
-        dataset, args, batch_size = self.train_dataset, self.args, self._train_batch_size
-        if isinstance(dataset, RowStream):
-            require(self.batching is None, "batching", "left out for a stream, whose rows have one size", self.batching)
-            return loaders.stream_plan(dataset, batch_size)
-        if self.batching is None:
-            seed = None if getattr(args, "train_sampling_strategy", None) == "sequential" else self._data_seed
-            return loaders.fixed_plan(len(dataset), batch_size, ranks, seed, args.dataloader_drop_last)
-        batching = self._budget(batch_size)
-        batching = dataclasses.replace(batching, drop_last=batching.drop_last or args.dataloader_drop_last)
-        sampler = TokenBatchSampler(_lengths(dataset), batching, seed=self._data_seed, num_replicas=ranks)
-        count, limits = len(sampler) * ranks, f"max_tokens={batching.max_tokens}, max_rows={batching.max_rows}"
-        return loaders.Plan(
-            sampler._batch, count, f"{args.gradient_accumulation_steps * ranks} of {count} batches, {limits}"
+    def _training_order(self, ranks: int) -> tuple[Any, DataOrder]:
+        args, team = self.args, Team(ranks, self.args.gradient_accumulation_steps)
+        shuffle = getattr(args, "train_sampling_strategy", None) != "sequential"
+        return training_order(
+            self.train_dataset,
+            self.batching,
+            self._batch_size,
+            team,
+            self._data_seed,
+            args.dataloader_drop_last,
+            shuffle,
         )
 
     def _collator_for(self, dataset: Any) -> Any:
-        if not isinstance(dataset, Rows | RowStream):
-            return self._get_collator_with_removed_columns(self.data_collator)
+        if not _is_ours(dataset):
+            return without_unused_columns(self, self.data_collator)
         if self._picks_collator and dataset is not self.train_dataset:
             return dataset.collator(model=self.model)
         if (
-            self._is_pairs(dataset)
+            _has_target_text(dataset)
             and self.args.label_smoothing_factor
             and getattr(self.data_collator, "shift", 1) is None
         ):
@@ -243,28 +223,17 @@ class MultiFileTrainerMixin(_Base):
         """The labels that the loss is a mean over. A causal model never predicts position 0."""
         return (batch["labels"][..., 1:] if self._shifts_labels else batch["labels"]).ne(-100).sum()
 
-    def _refuse_modes(self) -> None:
-        args, parallelism = self.args, getattr(self.accelerator, "parallelism_config", None)
-        sizes = [getattr(parallelism, f"{kind}_size", 1) for kind in ("tp", "cp", "sp")] + [self.get_tp_size()]
-        strategy = getattr(
-            args, "train_sampling_strategy", "group_by_length" if getattr(args, "group_by_length", 0) else ""
-        )
-        refused = {
-            "DataParallel over several GPUs averages their means. Start with torchrun or accelerate launch": args.n_gpu
-            > 1,
-            "Tensor, context and sequence parallelism need ranks that share a batch": max(sizes) > 1,
-            "split_batches divides a batch that is one rank's share already": args.accelerator_config.split_batches,
-            "batch_eval_metrics never sees the rows in dataset order": args.batch_eval_metrics,
-            "eval_do_concat_batches=False cannot be put in dataset order": not args.eval_do_concat_batches,
-            f"{strategy} is replaced by batching=Batching(...)": strategy in ("group_by_length", "batch_rebalance"),
-        }
-        for reason in (reason for reason, applies in refused.items() if applies):
-            raise ValueError(f"{type(self).__name__} cannot be exact in this mode: {reason}.")
+
+def _is_ours(dataset: Any) -> bool:
+    return isinstance(dataset, Rows | RowStream)
 
 
-def _lengths(dataset: Any) -> np.ndarray:
-    require(hasattr(dataset, "lengths"), "the dataset", "one with `lengths`, for batching=", type(dataset))
-    return np.asarray(dataset.lengths)
+def _has_target_text(dataset: Any) -> bool:
+    return isinstance(dataset, Rows) and table_of(dataset).format.has_target_text
+
+
+def _keep_on_this_rank(value: Any) -> Any:
+    return value
 
 
 class MultiFileTrainer(MultiFileTrainerMixin, Trainer):

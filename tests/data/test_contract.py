@@ -4,6 +4,7 @@ import copy
 import pickle
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from helpers import (
@@ -38,15 +39,18 @@ TEXT = {
 KINDS = [*TEXT, "mix", "mix, repeated", "pairs", "pairs, truncate"]
 
 
-def make(kind):
+def make(kind, copies=1):
     def lines(files, **options):
         return MultiFileDataset(files, TOKENIZER, 10, sample_by="line", **options)
 
     if kind.startswith("pairs"):
-        write("p.tsv", "".join(f"{text(a)}\t{text(b)}\n" for a, b in zip(DOCUMENTS[::2], DOCUMENTS[1::2], strict=True)))
+        write(
+            "p.tsv",
+            "".join(f"{text(a)}\t{text(b)}\n" for a, b in zip(DOCUMENTS[::2], DOCUMENTS[1::2], strict=True)) * copies,
+        )
         return MultiFilePairDataset("p.tsv", TOKENIZER, 10, too_long="truncate" if "truncate" in kind else "drop")
-    write("0.txt", "\n".join(map(text, DOCUMENTS[:30])))
-    write("1.txt", "\n".join(map(text, DOCUMENTS[30:])))
+    write("0.txt", "\n".join(map(text, DOCUMENTS[:30] * copies)))
+    write("1.txt", "\n".join(map(text, DOCUMENTS[30:] * copies)))
     if kind.startswith("mix"):
         sources = [lines("0.txt", chunking="split"), lines("1.txt")]
         return mix(sources, [1, 2], total_tokens=900 if "repeated" in kind else None)
@@ -58,22 +62,26 @@ def dataset(request, tiny_pieces):
     return make(request.param)
 
 
+def is_pairs(dataset):
+    return isinstance(dataset, MultiFilePairDataset)
+
+
 def own_tokens(dataset, item):
-    ids = item["input_ids"].tolist() + (item["labels"].tolist() if dataset._kind == "pairs" else [])
+    ids = item["input_ids"].tolist() + (item["labels"].tolist() if is_pairs(dataset) else [])
     return [id_ for id_ in ids if id_ >= 5]
 
 
-def check(dataset):
-    items, report, pairs = list(dataset), dataset.report, dataset._kind == "pairs"
+def check(dataset, distinct=True):
+    """Without `distinct`, a row's overlap may be context that no other row serves."""
+    items, report, pairs = list(dataset), dataset.report, is_pairs(dataset)
     sides = [[len(item["input_ids"]), len(item["labels"]) if pairs else 0] for item in items]
     assert len(dataset) == len(items) == report.rows
     assert dataset.lengths.tolist() == list(map(max, sides))
     assert max(dataset.lengths) <= 10
     assert all(value.dtype == torch.int64 and value.dim() == 1 for item in items for value in item.values())
     served = Counter(id_ for item in items for id_ in own_tokens(dataset, item))
-    assert report.tokens_served == len(served)
+    assert report.tokens_served == len(served) or (not distinct and report.tokens_served < len(served))
     assert sum(map(sum, sides)) == report.tokens_served + report.tokens_added + report.tokens_repeated
-    assert report.tokens == report.tokens_served + report.tokens_dropped
     assert served.total() - len(served) <= report.tokens_repeated
     for row, item in enumerate(items):
         lines = {LINE_OF[id_] for id_ in own_tokens(dataset, item)}
@@ -85,7 +93,7 @@ def check(dataset):
 
 
 def test_every_token_is_accounted_for(dataset):
-    check(dataset)
+    assert dataset.report.tokens_dropped == len(set(LINE_OF) - check(dataset))
     assert dataset.report.tokens == sum(SIZES)
     assert f"{dataset.report.tokens_served:,}" in str(dataset.report)
     assert rows([dataset[-1]]) == rows(dataset)[-1:]
@@ -106,13 +114,58 @@ def test_a_split_shares_nothing_and_loses_nothing(dataset, request):
         assert not check(inner["train"]) & check(inner["test"])
 
 
-def test_it_pickles_small(dataset):
+def test_it_pickles(dataset):
     assert rows(pickle.loads(pickle.dumps(dataset))) == rows(copy.deepcopy(dataset)) == rows(dataset)
-    data = pickle.dumps(dataset)
-    assert len(data) < 6000
-    again = pickle.loads(data)
+    again = pickle.loads(pickle.dumps(dataset))
     assert (rows(again), again.fingerprint) == (rows(dataset), dataset.fingerprint)
     assert again.collator()([again[0], again[1]])["input_ids"].shape[0] == 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_pickle_holds_no_tokens_rows_or_tokenizer(kind):
+    def sizes(copies):
+        dataset = make(kind, copies)
+        views = [dataset, dataset.train_test_split(0.3)["train"], dataset.select(range(2, len(dataset)))]
+        assert all(view.report.rows == len(view.lengths) and view[0] for view in views)
+        return np.array([len(pickle.dumps(view)) for view in views])
+
+    small, large = sizes(1), sizes(100)
+    assert (large - small).max() < 60  # larger counts take a few more bytes
+    assert large.max() < len(TOKENIZER.backend_tokenizer.to_str()) / 3
+
+
+def test_select_serves_the_named_rows(dataset):
+    last = len(dataset) - 1
+    for indices, wanted in (([3, -1, 0, 3], [3, last, 0, 3]), (range(1, 6, 2), [1, 3, 5]), (torch.tensor([2]), [2])):
+        chosen = dataset.select(indices)
+        check(chosen, distinct=False)
+        assert type(chosen) is type(dataset)
+        for key in dataset[0]:
+            assert rows(chosen, key) == rows([dataset[row] for row in wanted], key)
+        assert [chosen.locate(at) for at in range(len(wanted))] == list(map(dataset.locate, wanted))
+    assert rows(dataset.select([4, 2, 0]).select([2, 1])) == rows([dataset[0], dataset[2]])
+    assert len({dataset.select(indices).fingerprint for indices in ([0, 1], [1, 0], [0, 2], [])}) == 4
+    assert (dataset.select([]).report.rows, list(dataset.select([]))) == (0, [])
+    with pytest.raises(IndexError, match=f"Row {last + 1} is out of range"):
+        dataset.select([0, last + 1])
+    with pytest.raises(TypeError, match="indices must be row numbers"):
+        dataset.select([True, False])
+
+
+def test_a_split_of_a_selection_shares_nothing(dataset):
+    chosen = dataset.select([*range(len(dataset) - 1, -1, -1), *range(4)])
+    train, test = chosen.train_test_split(0.4).values()
+    assert len(train) + len(test) == len(chosen)
+    assert not check(train, distinct=False) & check(test, distinct=False)
+    assert rows(train.select([1, 0])) == rows(train)[1::-1]
+
+
+def test_a_batch_is_the_same_however_it_is_fetched(dataset):
+    collate = dataset.collator(**({} if "labels" in dataset[0] else {"seed": 0}))
+    for wanted in ([1, 2, 3], [3, 0, len(dataset) - 1], [2, 2], [1]):
+        together, singly = collate(dataset.__getitems__(wanted)), collate([dataset[row] for row in wanted])
+        assert together.keys() == singly.keys()
+        assert all(torch.equal(torch.as_tensor(together[key]), torch.as_tensor(singly[key])) for key in singly)
 
 
 def test_it_converts_to_datasets(dataset):
@@ -124,7 +177,7 @@ def test_it_converts_to_datasets(dataset):
 
 def test_a_resume_is_exact(dataset):
     def train(resume):
-        model = tiny_model({"pairs": "t5", "mlm": "bert"}.get(dataset._kind, "gpt2"), dropout=0.1)
+        model = tiny_model("t5" if is_pairs(dataset) else "gpt2" if "labels" in dataset[0] else "bert", dropout=0.1)
         model.resize_token_embeddings(1000, mean_resizing=False)
         steps = -(-len(dataset) // 4) + 1
         args = arguments(save_strategy="steps", save_steps=steps)

@@ -8,7 +8,6 @@ import torch
 from helpers import BERT, EOS, documents, jsonl, number_tokenizer, real_tokenizer, rows, text, wrapping_tokenizer, write
 
 from hf_multifile import MultiFileDataset, mix
-from hf_multifile.data.base import Choice
 from hf_multifile.data.layout import Layout
 from hf_multifile.data.permutation import permute
 
@@ -66,7 +65,7 @@ def test_causal_rows_equal_a_plain_computation(seed, tiny_pieces):
     assert (rows(dataset), rows(dataset, "labels")) == (expected, labels)
     assert dataset.report.tokens == sum(map(len, corpus))
     assert dataset.lengths.tolist() == list(map(len, expected))
-    assert rows(dataset._choose(Choice("head", len(expected))), "labels") == labels  # a subset takes rows as arrays
+    assert rows(dataset.select(range(len(expected))), "labels") == labels
     loaded = [item for batch in torch.utils.data.DataLoader(dataset, 3, collate_fn=list) for item in batch]
     assert (rows(loaded), rows(loaded, "labels")) == (expected, labels)
 

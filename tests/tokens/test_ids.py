@@ -15,9 +15,11 @@ import pytest
 from helpers import BERT, GPT2, T5, SlowTokenizer, documents, jsonl, number_tokenizer, real_tokenizer, rows, text, write
 
 from hf_multifile import BadRecordError, MultiFileDataset, tokenizer_from_vocab
-from hf_multifile.tokens import bpe, engines
+from hf_multifile.tokens import ragged
 from hf_multifile.tokens.definition import Definition
 from hf_multifile.tokens.encoder import Encoder
+from hf_multifile.tokens.engines import bpe
+from hf_multifile.tokens.engines.reference import Reference
 
 ENGINES = {
     GPT2: "fastokens",
@@ -97,16 +99,16 @@ def test_the_word_engine_on_a_sweep_of_code_points(name):
     points = [*range(0x3100), *range(0xFB00, 0x10000), *range(0x3100, 0xD800, 37), *range(0x10000, sys.maxunicode, 499)]
     texts = [f"{c}a {c} b{c}\n{c}c{c},{c}" for c in map(chr, points)]
     encoder = Encoder(Definition(real_tokenizer(name)), 1, threading.Lock(), threading.Event())
-    expected = engines.flatten(real_tokenizer(name)(texts, add_special_tokens=False)["input_ids"])
-    assert engines.equal(encoder.encode(texts, {}), expected)
+    expected = ragged.flatten(real_tokenizer(name)(texts, add_special_tokens=False)["input_ids"])
+    assert ragged.equal(encoder.encode(texts, {}), expected)
     assert encoder.engine.name == "words"
 
 
 def test_merges_with_quotes_and_backslashes_reach_the_engine_whole():
     signs = ['"', "\\", ",", "]", "[", "}", ":"]
     texts = ["".join(word) for size in (1, 2, 3, 4) for word in itertools.product(signs, repeat=size)]
-    engine = bpe.Fastokens(*Definition(real_tokenizer(GPT2)).backend, False)
-    assert engines.equal(engine.encode(texts), engines.flatten(real_tokenizer(GPT2)(texts)["input_ids"]))
+    engine = bpe.Fastokens(Reference(Definition(real_tokenizer(GPT2)), 1, threading.Lock()))
+    assert ragged.equal(engine.encode(texts), ragged.flatten(real_tokenizer(GPT2)(texts)["input_ids"]))
 
 
 def test_threads_are_replaced_and_none_is_left(monkeypatch, tiny_pieces):

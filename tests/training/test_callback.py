@@ -125,7 +125,8 @@ def test_a_false_length_is_named(make, real, message, caplog):
 def test_a_resume_on_other_rows_or_another_batch(make, tok):
     make(ExactStepsCallback(), save_strategy="steps", save_steps=7).train()
     stored = json.loads(Path("out/checkpoint-7/trainer_state.json").read_text())["stateful_callbacks"]["hf_multifile"]
-    assert stored == {"version": 1, "global_batch": 4, "fingerprint": MultiFileDataset("a.jsonl", tok, 4).fingerprint}
+    fingerprint = MultiFileDataset("a.jsonl", tok, 4).fingerprint
+    assert stored == {"version": 2, "batching": "fixed size", "global_batch": 4, "fingerprint": fingerprint}
     other = MultiFileDataset("a.jsonl", tok, 3)
     for changes, message in (
         ({"data": other}, "other rows"),

@@ -15,7 +15,8 @@ from hf_multifile import (
     MultiFileTrainer,
     MultiFileTrainerMixin,
 )
-from hf_multifile.training.loaders import fixed_plan
+from hf_multifile.training.orders.base import Team
+from hf_multifile.training.orders.fixed import FixedOrder
 
 
 def test_t5_translates_the_same_in_input_order_however_batched():
@@ -102,10 +103,20 @@ def test_a_mode_that_cannot_be_right_is_refused(settings, name):
 @pytest.mark.skipif(transformers.__version__.startswith("4."), reason="it resumes with the checkpoint's batch size")
 def test_a_resume_keeps_the_global_batch_but_may_divide_it_otherwise():
     def train(resume=None, **settings):
-        return MultiFileTrainer(tiny_model(), arguments(**settings), train_dataset=corpus()).train(resume).global_step
+        trainer, steps = MultiFileTrainer(tiny_model(), arguments(**settings), train_dataset=corpus()), {}
 
-    steps = train(save_strategy="steps", save_steps=3)
-    assert train("out/checkpoint-3", batch=2, accumulation=2) == steps
+        def note(module, args, kwargs):
+            steps.setdefault(trainer.state.global_step, []).extend(kwargs["input_ids"].tolist())
+
+        trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+        trainer.train(resume)
+        return steps, torch.nn.utils.parameters_to_vector(trainer.model.parameters())
+
+    steps, weights = train(save_strategy="steps", save_steps=3, optim="sgd")
+    resumed_steps, resumed_weights = train("out/checkpoint-3", batch=2, accumulation=2, optim="sgd")
+    assert sorted(sum(steps.values(), [])) == sorted(rows(corpus()) * 2)
+    assert resumed_steps == {step: served for step, served in steps.items() if step >= 3}
+    torch.testing.assert_close(resumed_weights, weights)
     with pytest.raises(ValueError, match=r"another global batch \(4, now 3\)"):
         train("out/checkpoint-3", batch=3)
 
@@ -118,8 +129,8 @@ def test_label_smoothing_without_decoder_inputs_is_refused():
 
 @pytest.mark.parametrize("count, size, ranks", [(1, 1, 3), (23, 4, 1), (23, 4, 3), (40_001, 7, 2)])
 def test_fixed_batches_serve_each_row_once(count, size, ranks):
-    plan = fixed_plan(count, size, ranks, 0, False)
-    epochs = [[plan.batch(epoch, index) for index in range(plan.count)] for epoch in (0, 1)]
+    order = FixedOrder(count, size, Team(ranks), 0)
+    epochs = [[order.batch(epoch, index) for index in range(order.count)] for epoch in (0, 1)]
     assert all(sorted(row for batch in batches for row in batch) == list(range(count)) for batches in epochs)
-    assert plan.count % ranks == 0 and max(map(len, epochs[0])) <= size
+    assert order.count % ranks == 0 and max(map(len, epochs[0])) <= size
     assert count == 1 or epochs[0] != epochs[1]

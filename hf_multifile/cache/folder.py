@@ -1,0 +1,151 @@
+"""The token cache on disk: a folder for each tokenizer, holding pieces and the memos that point into them.
+
+A piece is keyed by content. A memo is keyed by paths and stamps, and only saves reading and hashing the files again.
+Every file appears by an atomic rename, so locks merely save duplicate work.
+"""
+
+import contextlib
+import errno
+import os
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+import orjson
+from huggingface_hub.constants import HF_ASSETS_CACHE
+
+from hf_multifile.cache.pieces import Piece
+from hf_multifile.cache.schema import FORMAT_VERSION, Memo, Stretch, Summary
+
+T = TypeVar("T", Memo, Summary)
+GROUP = "g"  # starts the name of a piece with several parts; a piece with one part is named by its key
+
+
+def cache_root(token_cache_dir: Any) -> Path:
+    root = token_cache_dir or os.environ.get("HF_MULTIFILE_CACHE") or Path(HF_ASSETS_CACHE, "hf_multifile")
+    return Path(root).expanduser().absolute() / f"v{FORMAT_VERSION}"
+
+
+def memo_name(key: str, number: int) -> str:
+    return f"{key}-{number}"
+
+
+class Cache:
+    """The folder of one tokenizer."""
+
+    def __init__(self, folder: Path, not_before: float = 0) -> None:
+        self.folder = folder
+        self.not_before = not_before  # older files count as missing
+
+    def piece_path(self, name: str) -> Path:
+        return self.folder / "pieces" / name
+
+    def open_piece(self, name: str) -> Piece | None:
+        with contextlib.suppress(OSError):
+            if os.stat(self.piece_path(name)).st_mtime >= self.not_before:
+                piece = Piece(self.piece_path(name))
+                piece.meta()
+                return piece
+        return None
+
+    def existing_pieces(self, names: set[str]) -> set[str]:
+        """Those that may exist. For many names, one listing is quicker than a look for each."""
+        if len(names) < 100:
+            return names
+        try:
+            return names.intersection(os.listdir(self.folder / "pieces"))
+        except FileNotFoundError:
+            return set()
+
+    def write_piece(self, name: str, buffers: Iterable[Any]) -> Piece:
+        self._publish(self.piece_path(name), buffers, sync=True)
+        return Piece(self.piece_path(name))
+
+    def groups(self) -> dict[str, str]:
+        """The piece that holds each part that is stored with others."""
+        paths = self.folder.glob(f"pieces/{GROUP}*")
+        found = ((path.name, self.open_piece(path.name)) for path in paths if not path.suffix)
+        return {key: name for name, piece in found if piece for key in piece.meta().parts}
+
+    def has_pieces(self, stretch: Stretch) -> bool:
+        try:
+            sizes = {run.piece: run.size for run in stretch.runs}
+            return all(os.stat(f"{self.folder}/pieces/{name}").st_size == size for name, size in sizes.items())
+        except OSError:
+            return False
+
+    def read(self, kind: type[T], key: str, number: int = 0) -> T | None:
+        """A memo or a summary, unless it or one of its pieces is missing or damaged."""
+        path = f"{self.folder}/memos/{memo_name(key, number)}"
+        try:
+            with open(path, "rb") as file:
+                memo, used = kind.loads(file.read()), os.fstat(file.fileno()).st_mtime
+        except (OSError, orjson.JSONDecodeError):
+            return None
+        if used < self.not_before or not self.has_pieces(memo.stretch):
+            return None
+        if used < time.time() - 3600:
+            with contextlib.suppress(OSError):
+                os.utime(path)  # for `prune`
+        return memo
+
+    def has_task(self, key: str) -> bool:
+        number = 0
+        while (memo := self.read(Memo, key, number)) and not memo.last:
+            number += 1
+        return memo is not None
+
+    def write(self, memo: Memo | Summary, key: str, number: int = 0) -> None:
+        with contextlib.suppress(PermissionError):  # a read-only cache serves moved files too, at the cost of hashing
+            self._publish(self.folder / "memos" / memo_name(key, number), [memo.dumps()], sync=False)
+
+    def label(self, tokenizer: str) -> None:
+        if not (self.folder / "tokenizer").exists():
+            self._publish(self.folder / "tokenizer", [tokenizer.encode(errors="replace")], sync=False)
+
+    def last_write(self) -> float:
+        """When anyone last published a piece."""
+        with contextlib.suppress(OSError):
+            return os.stat(self.folder / "pieces").st_mtime
+        return 0
+
+    @contextlib.contextmanager
+    def claim(self, key: str) -> Iterator[bool]:
+        """Whether this task is ours. Where locks do not work, it is everybody's."""
+        path = self.folder / "locks" / key
+        lock = filelock.FileLock(path)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+            ours = True
+        except (OSError, NotImplementedError) as error:
+            ours = not isinstance(error, filelock.Timeout)
+        try:
+            yield ours
+        finally:
+            if lock.is_locked:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+                lock.release()
+
+    def _publish(self, path: Path, buffers: Iterable[Any], sync: bool) -> None:
+        temporary = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with open(temporary, "wb") as file:
+                file.writelines(buffers)
+                if sync:
+                    file.flush()
+                    os.fsync(file.fileno())
+            os.replace(temporary, path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+            message = (
+                f"Cannot write to the token cache at {self.folder} ({error.strerror}). "
+                "Make room, or move it with token_cache_dir=. The finished pieces are kept"
+            )
+            raise OSError(errno.EACCES if error.errno == errno.EROFS else error.errno, message) from error

@@ -1,0 +1,71 @@
+"""The tokens of one corpus: its runs in order, where each entry came from, and what was skipped."""
+
+import bisect
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from hf_multifile.cache.checksum import combine
+from hf_multifile.cache.folder import Cache
+from hf_multifile.cache.pieces import Piece
+from hf_multifile.cache.schema import Run, Stretch
+
+
+class Location(NamedTuple):
+    """Where a document starts. `line` is 1-based; in a format without lines it is the record's number."""
+
+    file: str
+    line: int
+
+
+class Store:
+    """The entries of one corpus, in order. It grows at its end while the corpus is tokenized."""
+
+    def __init__(self, cache: Cache, names: list[str]) -> None:
+        self.cache, self.names = cache, names
+        self.whole = Stretch()
+        self.runs = self.whole.runs
+        self.run_starts = [0]  # in entries
+        self._origin_starts = [0]
+
+    def append(self, stretch: Stretch) -> None:
+        self.whole.extend(stretch)
+        for starts, more in ((self.run_starts, stretch.runs), (self._origin_starts, stretch.origins)):
+            starts[-1:] = accumulate([each.entries for each in more], initial=starts[-1])
+
+    @property
+    def skipped(self) -> dict[str, int]:
+        return {"bad records": sum(bad.records for bad in self.whole.bad), "pairs with a blank side": self.whole.blank}
+
+    @property
+    def tokens(self) -> int:
+        return sum(run.tokens for run in self.runs)
+
+    @property
+    def documents(self) -> int:
+        return sum(run.entries - run.continued for run in self.runs)
+
+    @property
+    def checksum(self) -> tuple[int, int, int]:
+        return combine((run.checksum, run.tokens) for run in self.runs), self.tokens, self.documents
+
+    def open(self, run: Run) -> Piece:
+        try:
+            return Piece(self.cache.piece_path(run.piece))
+        except OSError as error:
+            raise OSError(f"The token cache lost a piece in use ({error}). Start again to rebuild it.") from error
+
+    def sizes(self, run: Run, piece: Piece) -> np.ndarray:
+        return np.diff(piece.starts[run.first : run.first + run.entries + 1]).astype(np.int64)
+
+    def name(self, file: int, member: str) -> str:
+        return f"{self.names[file]}::{member}" if member else self.names[file]
+
+    def locate(self, entry: int) -> Location:
+        index = bisect.bisect_right(self.run_starts, entry) - 1
+        run = self.runs[index]
+        line = int(self.open(run).lines[run.first + entry - self.run_starts[index]])
+        origin = self.whole.origins[bisect.bisect_right(self._origin_starts, entry) - 1]
+        # Only a whole file is stored in fragments, and that document starts at the top.
+        return Location(self.name(origin.file, origin.member), 1 if run.continued else origin.line + line)

@@ -1,0 +1,125 @@
+"""Refusing a misspelt argument, or a value of the wrong type, by its name. The annotations are the rules."""
+
+import contextlib
+import difflib
+import functools
+import inspect
+import operator
+import os
+import types
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_WORDS: dict[Any, str] = {
+    bool: "True or False",
+    int: "a whole number",
+    float: "a number",
+    str: "a string",
+    os.PathLike: "a path",
+    Mapping: "a dict",
+    Callable: "a function",
+    types.NoneType: "None",
+}
+
+
+class WrongType(TypeError, ValueError):
+    """It is both, since a bad option is a ValueError everywhere else."""
+
+
+def require(holds: Any, name: str, rule: str, value: Any) -> None:
+    if not holds:
+        raise ValueError(f"{name} must be {rule}, but is {value!r}.")
+
+
+def checked(name: str, value: Any, hint: Any) -> Any:
+    """`value` as the type that `hint` names: 1 becomes True, 1e9 an int, and a tuple a list."""
+    try:
+        return _convert(value, hint)
+    except TypeError:
+        raise WrongType(f"{name} must be {_describe(hint)}, but is {value!r:.80}.") from None
+
+
+def strict(function: F) -> F:
+    """Makes a function check its arguments against their annotations, and suggest the name that was meant."""
+    signature = inspect.signature(function)
+
+    @functools.cache
+    def hints() -> dict[str, Any]:
+        return get_type_hints(function, include_extras=True)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        owner = type(args[0]).__name__ if function.__name__ == "__init__" else function.__name__
+        for name in kwargs:
+            if name not in signature.parameters:
+                raise TypeError(f"{owner} has no option {name!r}.{_suggestion(name, signature.parameters)}")
+        try:
+            bound = signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{owner}: {error}.") from None
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = checked(name, value, hints().get(name, Any))
+        return function(*bound.args, **bound.kwargs)
+
+    return cast(F, call)
+
+
+def _suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name.lower(), [other for other in known if other != "self"], 1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    """Raises TypeError if the value does not fit."""
+    kind, inner = get_origin(hint) or hint, get_args(hint)
+    if kind is Any or isinstance(kind, TypeVar):
+        return value
+    if kind is Annotated:  # `options.WithFlag`
+        return _convert(value, inner[1])
+    if kind in (Union, types.UnionType):
+        if value is None and types.NoneType in inner:
+            return None
+        for alternative in inner:
+            with contextlib.suppress(TypeError):
+                return _convert(value, alternative)
+    elif kind is Literal:
+        if isinstance(value, str) and value in inner:
+            return value
+    elif kind is bool:
+        if value is None or isinstance(value, np.bool_) or operator.index(value) in (0, 1):
+            return bool(value)
+    elif kind in (int, float):
+        return _number(value, whole=kind is int)
+    elif kind is Iterable:
+        if not isinstance(value, str | bytes):
+            return [_convert(element, inner[0]) for element in value]
+    elif isinstance(value, kind):
+        return value
+    raise TypeError
+
+
+def _number(value: Any, whole: bool) -> float:
+    if value is True or isinstance(value, str | bytes | np.bool_):
+        raise TypeError
+    if not whole:
+        return float(value)
+    if isinstance(value, float | np.floating) and float(value).is_integer():
+        return int(value)
+    return int(operator.index(value))
+
+
+def _describe(hint: Any) -> str:
+    kind, inner = get_origin(hint) or hint, get_args(hint)
+    if kind is Annotated:
+        return _describe(inner[1])
+    if kind in (Union, types.UnionType):
+        return " or ".join(_describe(each) for each in inner if each is not int or float not in inner)
+    if kind is Literal:
+        return f"one of {inner}"
+    if kind is Iterable:
+        return f"a list (each {_describe(inner[0])})"
+    return _WORDS.get(kind) or f"a {kind.__name__}"

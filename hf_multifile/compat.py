@@ -1,0 +1,81 @@
+"""Every use of another library's private name, and every look at the call stack, each with its reason.
+
+When a new release of transformers, accelerate, datasets or torch breaks the package, look here first.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+
+def wrapped(outer: Any, attribute: str) -> Iterator[Any]:
+    """`outer.attribute`, then that object's `attribute`, and so on through every wrapper."""
+    while (outer := getattr(outer, attribute, None)) is not None:
+        yield outer
+
+
+def sharded_by_accelerate(inner: Any, attribute: str) -> bool:
+    """Whether accelerate divides `inner`, a dataset or batch sampler, among the ranks. It does not tell them."""
+    from accelerate.state import GradientState, PartialState
+
+    loader = GradientState().active_dataloader
+    return any(layer is inner for layer in wrapped(loader, attribute)) and PartialState().num_processes > 1
+
+
+def trainer_being_made(args: Any) -> Any:
+    """The Trainer whose constructor is running. `on_init_end` is not told the dataset; later events are too late."""
+    return next((owner for owner in _running("__init__") if getattr(owner, "args", None) is args), None)
+
+
+def calling_handler() -> Any:
+    """The handler that is calling a callback. No event names the other callbacks, one of which has the progress bar."""
+    from transformers.trainer_callback import CallbackHandler
+
+    return next((owner for owner in _running("call_event") if isinstance(owner, CallbackHandler)), None)
+
+
+def data_files_as_written(resolved: Any) -> Any:
+    """The user's patterns. `load_dataset` resolves them first: p10 before p2, and none as the whole folder."""
+    callers = {frame.f_code.co_name: frame for frame in _frames() if frame.f_globals.get("__name__") == "datasets.load"}
+    if "load_dataset" in callers:
+        return callers["load_dataset"].f_locals["data_files"]
+    if callers:
+        raise ValueError("load_dataset_builder loses the order of the files. Use MultiFileBuilder(...) itself.")
+    return resolved
+
+
+def register_builder(name: str, module: str) -> None:
+    """datasets has no plugin API. Without its private table, only `load_dataset` by name is lost."""
+    with contextlib.suppress(ImportError, TypeError):
+        from datasets.packaged_modules import _PACKAGED_DATASETS_MODULES
+
+        _PACKAGED_DATASETS_MODULES[name] = (module, "1")
+
+
+def without_unused_columns(trainer: Any, collator: Any) -> Any:
+    """The Trainer honours `remove_unused_columns` only in the loaders that it makes itself."""
+    return trainer._get_collator_with_removed_columns(collator)
+
+
+def uncompiled(model: Any) -> Any:
+    """The model inside `torch.compile`'s wrapper, which has no public name for it."""
+    return getattr(model, "_orig_mod", model)
+
+
+def set_last_rates(scheduler: Any, rates: list[float]) -> None:
+    """What `get_last_lr` returns, and so what the Trainer logs. Only a step would otherwise change it."""
+    scheduler._last_lr = rates
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _running(method: str) -> Iterator[Any]:
+    """The objects whose `method` is on the call stack, innermost first."""
+    return (frame.f_locals.get("self") for frame in _frames() if frame.f_code.co_name == method)

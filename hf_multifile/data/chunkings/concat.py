@@ -1,0 +1,42 @@
+"""`concat`: all documents end to end, cut at equal distances."""
+
+import numpy as np
+
+from hf_multifile.data.chunkings.base import Chunking, Geometry
+from hf_multifile.data.layout import Layout
+from hf_multifile.data.spans import Span, Spans
+
+
+class Concat(Chunking):
+    """It keeps no array: a billion rows take no memory."""
+
+    sample_by = "document"
+    cuts_anywhere = True
+
+    def __init__(self, layout: Layout, geometry: Geometry) -> None:
+        super().__init__(layout, geometry)
+        self.length, self.stride = layout.length - self.separator, self.width - self.overlap
+        if self.length < self.width:
+            self.rows = int(self.length > 0 and not self.drop_remainder)
+        else:
+            self.rows = (self.length - self.width + (0 if self.drop_remainder else self.stride - 1)) // self.stride + 1
+        self.end = min((self.rows - 1) * self.stride + self.width, self.length)
+        self.repeated = (self.rows - 1) * self.overlap
+        self.total = self.end + self.repeated
+
+    def row(self, row: int) -> list[Span]:
+        start = row * self.stride
+        return [(start, min(start + self.width, self.length), self.overlap if row else 0)]
+
+    def take(self, rows: np.ndarray) -> Spans:
+        starts = rows * self.stride
+        return Spans(starts, np.minimum(starts + self.width, self.length), np.minimum(rows, 1) * self.overlap)
+
+    def lengths(self) -> np.ndarray:
+        start, stop, _ = self.row(self.rows - 1)[0]
+        full = np.broadcast_to(np.int64(self.width), self.rows)
+        return full if stop - start == self.width else np.append(full[1:], stop - start)
+
+    def remainder(self) -> int:
+        added: list[int] = []
+        return len(self.layout.read(self.end, self.length, added)) - len(added)

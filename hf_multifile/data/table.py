@@ -1,0 +1,151 @@
+"""The row table: what stands behind every map-style dataset."""
+
+import abc
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hf_multifile.cache.corpus import Corpus
+from hf_multifile.cache.store import Location
+from hf_multifile.data.report import Report
+from hf_multifile.data.row_formats.base import Item, RowFormat
+from hf_multifile.hashing import digest
+from hf_multifile.options import CollatorOptions, Options, changed
+
+
+class Account(NamedTuple):
+    """What some rows hold."""
+
+    documents: int
+    served: int
+    added: int
+    repeated: int
+    dropped: dict[str, int]  # of the rows' own documents
+    passes: Sequence[float] = ()
+
+
+class Recomputable:
+    """Leaves its cached properties out of pickles and copies. They come from the token cache again."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        derived = {name for name in self.__dict__ if isinstance(getattr(type(self), name, None), cached_property)}
+        return {name: value for name, value in self.__dict__.items() if name not in derived}
+
+
+class RowTable(Recomputable, abc.ABC):
+    """Computes rows from the token cache, by number. Where a method takes `rows`, None means all of them.
+
+    A dataset is a thin shell around one, so that a split or a selection is the same shell around another table.
+    """
+
+    format: RowFormat
+    corpora: list[Corpus]
+    longest: int  # the limit of a row's length
+
+    @property
+    @abc.abstractmethod
+    def size(self) -> int:
+        """The number of rows. It tokenizes what the cache lacks."""
+
+    @abc.abstractmethod
+    def lengths(self, rows: np.ndarray | None) -> np.ndarray: ...
+
+    @abc.abstractmethod
+    def item(self, row: int) -> Item: ...
+
+    @abc.abstractmethod
+    def locate(self, row: int) -> list[Location]: ...
+
+    @abc.abstractmethod
+    def account(self, rows: np.ndarray | None) -> Account:
+        """A row that is named twice may count twice."""
+
+    @abc.abstractmethod
+    def identity(self, rows: np.ndarray | None) -> Any:
+        """What decides the rows, apart from how they were picked. It stands in fingerprints."""
+
+    @abc.abstractmethod
+    def describe(self, name: str) -> str:
+        """The `repr` of a dataset of class `name`. It tokenizes nothing."""
+
+    def items(self, rows: list[int]) -> list[Item]:
+        return [self.item(row) for row in rows]
+
+    def leftovers(self) -> dict[str, int]:
+        """The tokens that belong to no row, by reason."""
+        return {}
+
+    def collator(self, options: CollatorOptions) -> Any:
+        return self.format.collator(self.corpora[0], self.longest, options)
+
+    def origins(self, rows: np.ndarray) -> np.ndarray:
+        """A number for each row, equal for rows that are copies of each other."""
+        return rows
+
+    def isolated(self, rows: np.ndarray) -> "RowTable":
+        """A table in which these rows share no token with the others. Only they may be asked of it."""
+        return self
+
+    def for_evaluation(self) -> "RowTable":
+        """A table that leaves out no record for its length."""
+        return self
+
+    def picks(self) -> list[tuple]:
+        """How the rows were picked from another table's. It stands in fingerprints."""
+        return []
+
+    def checked(self, row: int) -> int:
+        size = self.size
+        if not -size <= row < size:
+            raise IndexError(f"Row {row} is out of range for a dataset of {size:,} rows.")
+        return row % size
+
+    def fingerprint(self) -> str:
+        return digest(self.size, self.format.name, self.identity(None), self.picks())
+
+    def report(self) -> Report:
+        account, corpora = self.account(None), list({id(corpus): corpus for corpus in self.corpora}.values())
+        stores = [corpus.store for corpus in corpora]
+        return Report(
+            files=sum(len(corpus.listing.files) for corpus in corpora),
+            files_tokenized=sum(len(corpus.tokenized) for corpus in corpora),
+            documents=account.documents,
+            rows=self.size,
+            tokens_served=account.served,
+            tokens_added=account.added,
+            tokens_repeated=account.repeated,
+            dropped=self.leftovers() | account.dropped,
+            skipped={reason: sum(store.skipped[reason] for store in stores) for reason in stores[0].skipped},
+            engine=", ".join(sorted({engine for store in stores for engine in store.whole.engines})),
+            files_left_out=[name for corpus in corpora for name in corpus.left_out],
+            passes=list(account.passes),
+        )
+
+
+def account_once(table: RowTable, rows: np.ndarray) -> Account:
+    """The account of rows that may be named twice: a copy's tokens count as repeated."""
+    distinct = np.unique(rows)
+    once = table.account(distinct)
+    if len(distinct) == len(rows):
+        return once
+    every = table.account(rows)
+    return once._replace(added=every.added, repeated=every.repeated + every.served - once.served, passes=every.passes)
+
+
+def finish_text(corpus: Corpus) -> None:
+    """Tokenize the corpus, and refuse it if it is empty."""
+    corpus.finish()
+    if not corpus.store.runs:
+        names, counts = corpus.store.names, corpus.store.skipped
+        skipped = "".join(f" {count:,} {reason} were skipped." for reason, count in counts.items() if count)
+        raise ValueError(f"The corpus is empty: its {len(names)} file(s), such as {names[0]}, hold no text.{skipped}")
+
+
+def call_text(name: str, corpus: Corpus, limit: str, options: Options) -> str:
+    """How a dataset was made, in short."""
+    files = corpus.listing.files
+    shown = [repr(file.label) for file in files[:3]] + ([f"... {len(files):,} files"] if len(files) > 3 else [])
+    settings = "".join(f", {option}={value!r}" for option, value in changed(options).items())
+    return f"{name}([{', '.join(shown)}], {limit}{settings})"

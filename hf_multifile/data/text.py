@@ -1,0 +1,176 @@
+"""The table of a corpus of documents: a chunking says which spans form a row, and a row format what an item holds."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hf_multifile.cache.corpus import Corpus
+from hf_multifile.cache.store import Location
+from hf_multifile.checks import require
+from hf_multifile.data.chunkings import CHUNKINGS
+from hf_multifile.data.chunkings.base import Chunking, Geometry
+from hf_multifile.data.layout import Layout
+from hf_multifile.data.row_formats.base import Item, TextFormat
+from hf_multifile.data.spans import Span, Spans, isolate, trim_separators
+from hf_multifile.data.table import Account, RowTable, call_text, finish_text
+from hf_multifile.options import RowOptions
+
+
+class TextTable(RowTable):
+    format: TextFormat
+
+    def __init__(self, corpus: Corpus, row_format: TextFormat, block_size: int, options: RowOptions) -> None:
+        self.corpus, self.format, self.longest, self.options = corpus, row_format, block_size, options
+        self.corpora = [corpus]
+
+    @cached_property
+    def size(self) -> int:
+        return self.chunking.rows
+
+    @cached_property
+    def chunking(self) -> Chunking:
+        finish_text(self.corpus)
+        layout = self.new_layout()
+        geometry = self.geometry()
+        if not layout.tokens:
+            raise ValueError(f"No document has min_tokens={self.options.min_tokens} tokens. Lower it.")
+        chunking = CHUNKINGS[self.options.chunking](layout, geometry)
+        if not chunking.rows:
+            raise ValueError(
+                f"The corpus has {layout.tokens:,} tokens, too few for one row of block_size="
+                f"{self.longest:,}. Lower block_size, add files, or pass drop_remainder=False."
+            )
+        return chunking
+
+    def new_layout(self) -> Layout:
+        """Of what the open corpus holds by now."""
+        layout = Layout(self.corpus.store, self.format.frame(self.corpus.specials[0]), self.options.min_tokens)
+        layout.extend()
+        return layout
+
+    def geometry(self) -> Geometry:
+        specials, overlap = self.corpus.specials[0], self.options.overlap
+        wrapping = len(self.format.wrapping(specials))
+        least = wrapping + overlap + self.format.least_width
+        require(self.longest >= least, "block_size", f"at least {least} with this tokenizer", self.longest)
+        return Geometry(self.longest - wrapping, overlap, self.format.separator(specials), self.options.drop_remainder)
+
+    def lengths(self, rows: np.ndarray | None) -> np.ndarray:
+        lengths = self.chunking.lengths() if rows is None and not self._trims else self._spans(rows).lengths()
+        return lengths + self._wrapping if self._wrapping else lengths  # equal lengths take no memory
+
+    def item(self, row: int) -> Item:
+        return self.format.item(self.chunking.layout, self.corpus.specials[0], self._row(row))
+
+    def items(self, rows: list[int]) -> list[Item]:
+        return self.format.items(self.chunking.layout, self.corpus.specials[0], list(map(self._row, rows)))
+
+    def locate(self, row: int) -> list[Location]:
+        return self._documents_in(self._spans(np.array([row])).row(0) if self._trims else self._row(row))
+
+    def account(self, rows: np.ndarray | None) -> Account:
+        chunking, store = self.chunking, self.corpus.store
+        truncated, documents = chunking.truncated(rows), store.documents
+        if rows is None and not self._trims:  # this needs no array over the rows or the documents
+            served = store.tokens - sum(self.leftovers().values()) - truncated
+            total, repeated = chunking.total + chunking.rows * self._wrapping, chunking.repeated
+        else:
+            spans, every = self._spans(rows), chunking.layout.documents
+            served = int(every.own_tokens(spans.starts + spans.context, spans.stops).sum())
+            total, repeated = int(spans.lengths().sum()) + spans.rows * self._wrapping, int(spans.context.sum())
+            documents = documents if rows is None else int(every.touched(spans.starts, spans.stops).sum())
+        return Account(documents, served, total - served - repeated, repeated, {"truncated": truncated})
+
+    def leftovers(self) -> dict[str, int]:
+        short = self.corpus.store.tokens - self.chunking.layout.tokens
+        return {"in documents under min_tokens": short, "after the last full row": self.chunking.remainder()}
+
+    def identity(self, rows: np.ndarray | None) -> Any:
+        layout, wrapping = self.chunking.layout, self.format.wrapping(self.corpus.specials[0])
+        frame = (layout.frame.prefix, layout.frame.suffix)
+        shape = (self.options.chunking, self.longest, self.options.overlap, frame, wrapping)
+        return self.corpus.store.checksum, shape, layout.length
+
+    def describe(self, name: str) -> str:
+        return call_text(name, self.corpus, f"block_size={self.longest}", self.options)
+
+    def isolated(self, rows: np.ndarray) -> RowTable:
+        return _Isolated(self, np.unique(rows)) if self.options.overlap else self
+
+    @property
+    def _wrapping(self) -> int:
+        return self.longest - self.chunking.width
+
+    @property
+    def _trims(self) -> bool:
+        """Whether a separator can fall at a row's edge, where the row goes without it."""
+        return self.chunking.separator > 0 and self.chunking.cuts_anywhere
+
+    def _row(self, row: int) -> list[Span]:
+        return self.chunking.row(row)
+
+    def _take(self, rows: np.ndarray) -> Spans:
+        return self.chunking.take(rows)
+
+    def _spans(self, rows: np.ndarray | None) -> Spans:
+        spans = self._take(np.arange(self.size) if rows is None else rows)
+        return trim_separators(spans, self.chunking.layout.documents.offsets) if self._trims else spans
+
+    def _documents_in(self, spans: list[Span]) -> list[Location]:
+        entries = (entry for start, stop, _ in spans for entry in self.chunking.layout.entries(start, stop))
+        return [self.corpus.store.locate(entry) for entry in entries]
+
+
+class _Isolated(TextTable):
+    """Some ascending rows of a table with overlap, without the context that comes from its other rows."""
+
+    def __init__(self, table: TextTable, rows: np.ndarray) -> None:
+        super().__init__(table.corpus, table.format, table.longest, table.options)
+        self.chunking, self.rows = table.chunking, rows
+        self.spans = isolate(table.chunking.take(rows), rows)
+
+    def _row(self, row: int) -> list[Span]:
+        return self.spans.row(int(self.rows.searchsorted(row)))
+
+    def _take(self, rows: np.ndarray) -> Spans:
+        return self.spans.take(self.rows.searchsorted(rows))
+
+
+class GrowingTable(TextTable):
+    """The `concat` rows of a corpus that may still be tokenized. Asking for a row waits for that row alone."""
+
+    def __init__(self, table: TextTable) -> None:
+        super().__init__(table.corpus, table.format, table.longest, table.options)
+        self.whole = table
+
+    @property
+    def size(self) -> int:  # type: ignore[override]
+        return self.whole.size
+
+    @property
+    def chunking(self) -> Chunking:  # type: ignore[override]
+        """Of what is tokenized so far; a partial row only once that is everything."""
+        self.corpus.open()
+        if self.corpus.complete:
+            return self.whole.chunking
+        if self._layout.store is not self.corpus.store:  # the corpus started over after an error
+            del self._layout
+        self._layout.extend()
+        return CHUNKINGS["concat"](self._layout, self.geometry()._replace(drop_remainder=True))
+
+    def wait(self, rows: int) -> int:
+        """Wait for that many rows. Returns fewer only if the corpus has no more."""
+        while not self.corpus.complete and self.chunking.rows < rows:
+            self.corpus.advance(wait=True)
+        return min(rows, self.size) if self.corpus.complete else rows
+
+    def checked(self, row: int) -> int:
+        return row if row >= 0 and self.wait(row + 1) > row else super().checked(row)
+
+    def locate(self, row: int) -> list[Location]:
+        return self._documents_in(self._row(row))
+
+    @cached_property
+    def _layout(self) -> Layout:
+        return self.new_layout()

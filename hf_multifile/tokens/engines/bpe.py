@@ -1,0 +1,66 @@
+"""An engine for byte-level BPE: fastokens, on threads of ours.
+
+Each thread that runs fastokens remembers the words it has seen, in up to about 100 MB that only the thread's end frees.
+The threads of fastokens' own pool never end. So it is kept off them, and ours are replaced before they have seen much.
+"""
+
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import fastokens
+import numpy as np
+import orjson
+
+from hf_multifile.tokens.definition import Backend
+from hf_multifile.tokens.engines.base import Engine, cores
+from hf_multifile.tokens.engines.reference import Reference
+from hf_multifile.tokens.ragged import Ragged, narrow
+
+_POOL_SIZE = "FASTOKENS_BPE_THREADS"
+_MAX_THREADS = 16
+LIFETIME = 32  # batches for each thread; twice as many take an eighth more memory
+
+
+def load(backend: Backend) -> fastokens.Tokenizer:
+    """Raises ValueError if fastokens does not take this tokenizer."""
+    model = orjson.loads(backend.model)
+    merges = [" ".join(pair) for pair in model.get("merges", ())]
+    if merges and "".join(merges).count(" ") == len(merges):  # as "a b" they load faster than as ["a", "b"]
+        model["merges"] = merges
+    return fastokens.Tokenizer.from_json_str(orjson.dumps(backend.steps | {"model": model}).decode())
+
+
+class Fastokens(Engine):
+    """`encode` works on the calling thread, so the bulk of the text should come through `map`."""
+
+    name = "fastokens"
+    batch_chars = 512 << 10
+
+    def __init__(self, reference: Reference) -> None:
+        self.backend = load(reference.backend)
+        self.split_special_tokens = reference.definition.tokenizer.split_special_tokens
+        self.size = min(cores(), _MAX_THREADS)
+        self.threads, self.batches, self.lock = ThreadPoolExecutor(self.size), 0, threading.Lock()
+        if _POOL_SIZE not in os.environ:  # a process reads it once, at its first batch; child processes need not see it
+            os.environ[_POOL_SIZE] = "1"
+            self.encode(["", ""])
+            os.environ.pop(_POOL_SIZE, None)
+
+    def encode(self, texts: list[str]) -> Ragged:
+        ids, offsets = self.backend.encode_batch_flat(texts, False, self.split_special_tokens)
+        return narrow(np.frombuffer(ids, "<u4")), np.diff(np.frombuffer(offsets, "<i8"))
+
+    def map(self, work: Callable[[range], Ragged], batches: list[range]) -> list[Ragged]:
+        with self.lock:
+            if self.batches >= self.size * LIFETIME:
+                self.threads.shutdown()
+                self.threads, self.batches = ThreadPoolExecutor(self.size), 0
+            self.batches += len(batches)
+            futures = [self.threads.submit(work, batch) for batch in batches]
+        wait(futures)  # waking for each result would take the GIL from those who work
+        return [future.result() for future in futures]
+
+    def close(self) -> None:
+        self.threads.shutdown()

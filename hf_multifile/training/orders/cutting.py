@@ -1,0 +1,58 @@
+"""From rows in an order to the bounds of batches. These are pure functions from arrays to arrays."""
+
+import heapq
+from bisect import bisect_right
+
+import numpy as np
+
+from hf_multifile.training.batching import Batching
+
+
+def sort_in_pools(order: np.ndarray, shortness: np.ndarray, pool_size: int) -> np.ndarray:
+    """Each pool of `order` from long to short. Equal rows keep their order."""
+    keys, full = shortness[order], len(order) - len(order) % pool_size
+    places = np.argsort(keys[:full].reshape(-1, pool_size), axis=1, kind="stable")
+    places += np.arange(0, full, pool_size)[:, None]
+    return order[np.append(places, full + np.argsort(keys[full:], kind="stable"))]
+
+
+def cut(costs: np.ndarray, batching: Batching) -> np.ndarray:
+    """The bounds of greedy batches over rows of these costs. Each batch is found at once, not row by row."""
+    size, budget, most = len(costs), batching.max_tokens, batching.max_rows or len(costs)
+    if budget is None:
+        return np.append(np.arange(0, size, most), size)
+    if batching.allow_overshoot:  # one more row than stays below the budget
+        budget = np.nextafter(budget, 0).item() if costs.dtype.kind == "f" else budget - 1
+    bounds, start, extra = [0], 0, int(batching.allow_overshoot)
+    if batching.batch_cost != "padded":
+        sums = np.append(0, np.cumsum(costs)).data
+        while start < size:
+            stop = bisect_right(sums, sums[start] + budget, start, min(start + most, size) + 1) - 1 + extra
+            start = min(max(stop, start + 1), start + most, size)
+            bounds.append(start)
+        return np.array(bounds)
+    view, rises, rise = costs.data, np.append(np.flatnonzero(costs[1:] > costs[:-1]) + 1, size).data, 0
+    while start < size:
+        fits = int(min(budget // view[start], most))
+        if rise <= start:
+            rise = rises[bisect_right(rises, start)]
+        if start + fits > rise:  # a longer row lies within reach, so the first is not the longest
+            longest = np.maximum.accumulate(costs[start : start + fits], dtype=np.int64)
+            fits = int(np.searchsorted(longest * np.arange(1, len(longest) + 1), budget, "right"))
+        start = min(start + min(fits + extra, most), size)
+        bounds.append(start)
+    return np.array(bounds)
+
+
+def split_up(bounds: np.ndarray, count: int) -> np.ndarray:
+    """Halve the batches with the most rows until there are `count`."""
+    missing = count - (len(bounds) - 1)
+    largest = np.argsort(-np.diff(bounds), kind="stable")[:missing]
+    heap, middles = [(int(bounds[at] - bounds[at + 1]), int(bounds[at])) for at in largest], []
+    for _ in range(missing):
+        minus_size, start = heapq.heappop(heap)
+        half = -minus_size // 2
+        middles.append(start + half)
+        heapq.heappush(heap, (-half, start))
+        heapq.heappush(heap, (minus_size + half, start + half))
+    return np.sort(np.append(bounds, np.array(middles, np.int64)), kind="stable")

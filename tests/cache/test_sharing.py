@@ -1,0 +1,124 @@
+"""Processes that build one cache, and processes that die doing so."""
+
+import gzip
+import json
+import multiprocessing
+import os
+import random
+import signal
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+
+import filelock
+import pytest
+from helpers import SlowTokenizer, documents, jsonl, pieces, rows, write
+
+from hf_multifile import BadRecordError, MultiFileDataset
+from hf_multifile.cache import runners
+from hf_multifile.cache.folder import Cache
+from hf_multifile.cli import main
+from hf_multifile.reading import slicing
+
+DOCUMENTS = documents(400)
+fork = multiprocessing.get_context("fork")
+
+
+@pytest.fixture(autouse=True)
+def corpus(tiny_pieces):
+    write("c/big.jsonl", jsonl(DOCUMENTS[:300]))
+    write("c/zipped.jsonl.gz", gzip.compress(jsonl(DOCUMENTS[300:]).encode()))
+
+
+def read(tokenizer=None, **options):
+    return MultiFileDataset("c", tokenizer or SlowTokenizer(1e-4), 99, chunking="split", add_eos=False, **options)
+
+
+def start(name, **options):
+    def work():
+        written, write_piece = [], Cache.write_piece
+        Cache.write_piece = lambda self, piece, buffers: written.append(piece) or write_piece(self, piece, buffers)
+        write(name, json.dumps({"rows": rows(read(num_proc=1, **options)), "written": written}))
+
+    process = fork.Process(target=work)
+    process.start()
+    return process
+
+
+def wait_for_pieces(cache, count, process):
+    while len(pieces(cache)) < count and process.is_alive():
+        time.sleep(0.001)
+
+
+def results(processes):
+    for process in processes.values():
+        process.join(120)
+    return [json.loads(Path(name).read_text()) for name in processes]
+
+
+def test_kill_9_at_twenty_moments():
+    rng, clean = random.Random(0), read(token_cache_dir="clean")
+    total = (clean.prepare(), len(pieces("clean")))[1]
+    for moment in range(20):
+        folder = f"cache{moment}"
+        process = start("unused", token_cache_dir=folder)
+        wait_for_pieces(folder, rng.randrange(total - 3), process)
+        time.sleep(rng.random() * 0.01)
+        process.kill()
+        process.join()
+        kept = {path: path.stat().st_ino for path in pieces(folder)}
+        again = read(token_cache_dir=folder)
+        assert (rows(again), again.fingerprint) == (DOCUMENTS, clean.fingerprint)
+        assert {path: path.stat().st_ino for path in kept} == kept
+
+
+@pytest.mark.parametrize("locks", ["work", "raise", "time out", "succeed"])
+def test_four_processes_agree(locks, monkeypatch):
+    def acquire(self, **options):
+        if locks != "succeed":
+            raise filelock.Timeout("lock") if locks == "time out" else OSError("no locks here")
+
+    if locks != "work":
+        monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
+        monkeypatch.setattr(runners, "PATIENCE", 0.2)
+    found = results(
+        {f"result{n}": start(f"result{n}", tokenizer=SlowTokenizer(1e-3 if locks == "work" else 0)) for n in range(4)}
+    )
+    assert all(result["rows"] == DOCUMENTS for result in found)
+    if locks == "work":
+        written = [piece for result in found for piece in result["written"]]
+        assert len(written) == len(set(written))
+        assert sum(bool(result["written"]) for result in found) > 2  # two files, so the big one was shared
+
+
+def test_the_others_finish_a_killed_process_work(cache):
+    processes = {f"result{n}": start(f"result{n}", tokenizer=SlowTokenizer(1e-3)) for n in range(4)}
+    wait_for_pieces(cache, 8, processes["result0"])
+    os.kill(processes.pop("result0").pid, signal.SIGKILL)
+    assert [result["rows"] for result in results(processes)] == [DOCUMENTS] * 3
+
+
+@pytest.mark.parametrize("make", [ThreadPoolExecutor, lambda count: ProcessPoolExecutor(count, fork)])
+def test_prepare_on_an_executor(make, tok):
+    with make(2) as executor:
+        dataset = read(tok)
+        assert dataset.prepare(executor).files_tokenized == 2
+        assert rows(dataset) == DOCUMENTS
+        write("c/big.jsonl", jsonl(DOCUMENTS) + "broken")
+        with pytest.raises(BadRecordError, match="big.jsonl, line 401"):
+            read(tok).prepare(executor)
+
+
+def test_prepare_on_a_dask_cluster(tok, monkeypatch, capsys):
+    from distributed import Client, LocalCluster
+
+    monkeypatch.setattr(slicing, "PART_BYTES", 8 << 20)  # as in the workers
+    tok.save_pretrained("tok")
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(n_workers=1, threads_per_worker=2, **local) as cluster, Client(cluster) as client:
+        monkeypatch.setattr(runners.ThreadRunner, "_work", lambda self: pytest.fail("tokenized here"))
+        dataset = read(tok)
+        assert (dataset.prepare(client.get_executor()).files_tokenized, rows(dataset)) == (2, DOCUMENTS)
+        flags = "--tokenizer tok --train_data_files c --block_size 9 --token_cache_dir other --json"
+        assert main(["prepare", *flags.split(), "--dask_scheduler", cluster.scheduler_address]) == 0
+    assert json.loads(capsys.readouterr().out)["train"]["report"]["files_tokenized"] == 2
