@@ -1,3 +1,4 @@
+import gc
 import os
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
@@ -9,6 +10,10 @@ from helpers import number_tokenizer  # noqa: E402
 
 from hf_multifile.reading import slicing  # noqa: E402
 from hf_multifile.tokens import encoder  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every train() collects garbage twice, and the libraries' own objects would make that take a second
 
 
 @pytest.fixture(autouse=True)

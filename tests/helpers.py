@@ -2,11 +2,7 @@
 
 import functools
 import json
-import os
 import random
-import socket
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -18,7 +14,6 @@ ROOT = Path(__file__).parent.parent
 PAD, EOS, BOS, UNK, MASK = range(5)
 VOCABULARY = 100
 GPT2, BERT, T5 = "openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"
-ENVIRONMENT = {"PYTHONPATH": str(ROOT / "tests")}
 
 
 def number_tokenizer(wrap=None, size=VOCABULARY, **changes):
@@ -148,19 +143,3 @@ class Trace(transformers.TrainerCallback):
 
 def same_weights(first, second):
     return all(torch.equal(a, b) for a, b in zip(first.parameters(), second.parameters(), strict=True))
-
-
-def free_port():
-    with socket.socket() as server:
-        server.bind(("127.0.0.1", 0))
-        return server.getsockname()[1]
-
-
-def python(*command, ranks=1, executable=sys.executable, timeout=500):
-    """Runs Python, under torchrun if there are several ranks, and returns what it printed."""
-    launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1"]
-    prefix = [*launcher, f"--master_port={free_port()}"] if ranks > 1 else []
-    command = [executable, *prefix, *map(str, command)]
-    result = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=timeout)
-    assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-8000:]
-    return result.stdout

@@ -1,4 +1,4 @@
-"""Checks of training that must hold on any number of ranks. Tests call them, and `torchrun` runs this file."""
+"""Checks of training that must hold on any number of ranks. Tests call them, and run this file on two ranks."""
 
 import datetime
 import gc

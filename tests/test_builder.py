@@ -1,6 +1,7 @@
 import datasets
 import pytest
-from helpers import documents, jsonl, number_tokenizer, pieces, python, rows, write, write_pairs
+from helpers import documents, jsonl, number_tokenizer, pieces, rows, write, write_pairs
+from launch import python
 
 from hf_multifile import MultiFileBuilder, MultiFileDataset, MultiFilePairDataset, to_hf_dataset
 

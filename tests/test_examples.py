@@ -10,7 +10,8 @@ from pathlib import Path
 from subprocess import run
 
 import pytest
-from helpers import ROOT, T5, documents, jsonl, number_tokenizer, python, text, tiny_model, wrapping_tokenizer, write
+from helpers import ROOT, T5, documents, jsonl, number_tokenizer, text, tiny_model, wrapping_tokenizer, write
+from launch import forked, python
 
 COMMON = "--use_cpu --report_to none --disable_tqdm true --output_dir out"
 DATA = "--model_name_or_path model --train_data_files c/*.jsonl --block_size 16"
@@ -60,7 +61,8 @@ def test_the_accelerate_loop_ends_with_its_schedule(ranks):
     flags = (
         "--chunking split --max_tokens 50 --gradient_accumulation_steps 3 --num_train_epochs 2.5 --learning_rate 0.01"
     )
-    output = python(ROOT / "examples/accelerate_loop.py", *f"{DATA} {flags} --use_cpu".split(), ranks=ranks)
+    launch = python if ranks > 1 else forked  # this is the one test under torchrun itself
+    output = launch(ROOT / "examples/accelerate_loop.py", *f"{DATA} {flags} --use_cpu".split(), ranks=ranks)
     logs = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     assert [log["lr"] for log in logs] == pytest.approx([0.01 * (1 - n / len(logs)) for n in range(logs[0]["of"])])
     assert logs[-1]["loss"] < logs[0]["loss"]

@@ -2,7 +2,9 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -86,7 +88,7 @@ class MultiFileTrainerMixin(_Base):
             require(self.batching is None, "batching", "left out for a dataset without `lengths`", self.batching)
             return super().get_train_dataloader()
         dataset, order = self._training_order(args.world_size)
-        dealer = loaders.Dealer(order, args.process_index, self._data_seed, lambda: self.state.global_step)
+        dealer = loaders.Dealer(order, args.process_index, self._data_seed, partial(_steps_done, weakref.ref(self)))
         loader: Any = loaders.make_loader(dataset, dealer, self._collator_for(given), args, persistent=True)
         loader.total_batch_size = self._batch_size * args.world_size  # as accelerate's loaders have it
         return loader
@@ -230,6 +232,12 @@ def _is_ours(dataset: Any) -> bool:
 
 def _has_target_text(dataset: Any) -> bool:
     return isinstance(dataset, Rows) and table_of(dataset).format.has_target_text
+
+
+def _steps_done(reference: Callable[[], Any]) -> int:
+    """A loader that held its trainer would be freed only by the collector, which waits 5 s for each of its workers."""
+    trainer = reference()
+    return trainer.state.global_step if trainer else 0
 
 
 def _keep_on_this_rank(value: Any) -> Any:

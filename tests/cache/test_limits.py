@@ -3,7 +3,8 @@
 import sys
 
 import pytest
-from helpers import python, write
+from helpers import write
+from launch import forked, python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's resource limits")
 
@@ -55,4 +56,4 @@ def test_2000_files_under_128_descriptors():
 
 
 def test_long_lines_under_a_memory_cap():
-    python(write("script.py", MEMORY))
+    forked(write("script.py", MEMORY))

@@ -9,7 +9,8 @@ import threading
 
 import pytest
 import torch
-from helpers import ENVIRONMENT, SlowTokenizer, documents, jsonl, pieces, rows, wrapping_tokenizer, write
+from helpers import SlowTokenizer, documents, jsonl, pieces, rows, wrapping_tokenizer, write
+from launch import ENVIRONMENT
 
 from hf_multifile import BadRecordError, MultiFileDataset
 

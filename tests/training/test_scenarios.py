@@ -1,11 +1,11 @@
 import pytest
 import scenarios
-from helpers import python
+from launch import forked
 
 
 @pytest.mark.parametrize("mode", ["all", "timeout"])
 def test_on_two_processes(mode):
-    assert python(scenarios.__file__, mode, ranks=2).count("all passed") == 2
+    assert forked(scenarios.__file__, mode, ranks=2).count("all passed") == 2
 
 
 @pytest.mark.parametrize("name", scenarios.CASES)
