@@ -166,6 +166,9 @@ def test_a_batch_is_the_same_however_it_is_fetched(dataset):
         together, singly = collate(dataset.__getitems__(wanted)), collate([dataset[row] for row in wanted])
         assert together.keys() == singly.keys()
         assert all(torch.equal(torch.as_tensor(together[key]), torch.as_tensor(singly[key])) for key in singly)
+    first, second, third = dataset.__getitems__([1, 2, 3])
+    swapped = collate([first, third, second])
+    assert torch.equal(swapped["input_ids"], collate([dataset[row] for row in (1, 3, 2)])["input_ids"])
 
 
 def test_it_converts_to_datasets(dataset):

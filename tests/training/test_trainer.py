@@ -10,6 +10,7 @@ from transformers import AutoModelForSeq2SeqLM, Trainer
 
 from hf_multifile import (
     Batching,
+    MultiFileDataset,
     MultiFilePairDataset,
     MultiFileSeq2SeqTrainer,
     MultiFileTrainer,
@@ -119,6 +120,24 @@ def test_a_resume_keeps_the_global_batch_but_may_divide_it_otherwise():
     torch.testing.assert_close(resumed_weights, weights)
     with pytest.raises(ValueError, match=r"another global batch \(4, now 3\)"):
         train("out/checkpoint-3", batch=3)
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_rows"])
+def test_a_resume_with_another_budget_is_refused_although_the_count_is_the_same(name):
+    def train(resume=None, **changes):
+        batching = Batching(**{"max_tokens": 10_000, "max_rows": 1000} | changes)
+        args = arguments(save_strategy="steps", save_steps=1)
+        MultiFileTrainer(tiny_model(), args, train_dataset=corpus(), batching=batching).train(resume)
+
+    train()
+    with pytest.raises(ValueError, match=f"another {name.replace('_', ' ')}"):
+        train("out/checkpoint-1", **{name: 20_000})
+
+
+def test_the_steps_of_an_epoch_locate_every_line_once(tok):
+    dataset = MultiFileDataset(write("a.txt", "5 6\n" * 21), tok, 8, chunking="split")
+    trainer = MultiFileTrainer(tiny_model(), arguments(batch=2, accumulation=3), train_dataset=dataset)
+    assert sorted(place.line for step in range(1, 5) for place in trainer.locate_step(step)) == list(range(1, 22))
 
 
 def test_label_smoothing_without_decoder_inputs_is_refused():
