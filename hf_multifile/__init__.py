@@ -22,7 +22,7 @@ from hf_multifile.training.steps import UNKNOWN_STEPS, count_training_steps
 if TYPE_CHECKING:
     from hf_multifile.training.trainer import MultiFileSeq2SeqTrainer, MultiFileTrainer, MultiFileTrainerMixin
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "UNKNOWN_STEPS",
     "BadRecordError",

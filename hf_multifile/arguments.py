@@ -129,7 +129,7 @@ class DataArguments(_Sources, _Rows, _Pairs, FileOptions, CacheOptions, Collator
             rule = f"one for each of the {len(patterns)} patterns (quote a glob, or the shell expands it)"
             require(len(weights) == len(patterns), "--train_data_weights", rule, weights)
             targets = _as_list(self.train_target_files or []) or [None] * len(patterns)
-            require(len(targets) == len(patterns), "--train_target_files", rule, targets)
+            require(len(targets) == len(patterns), "--train_target_files", rule, len(targets))
             train = mix(list(map(dataset, patterns, targets)), weights, total_tokens=self.total_tokens)
         elif self.train_data_files:
             train = dataset(self.train_data_files, self.train_target_files)

@@ -17,6 +17,7 @@ from hf_multifile.data.base import Rows
 from hf_multifile.data.dataset import MultiFileDataset
 from hf_multifile.data.pairs import MultiFilePairDataset
 from hf_multifile.hashing import digest
+from hf_multifile.options import FileOptions
 
 _SHARDS, _TABLE_ROWS = 64, 256
 _OWN_ARGUMENTS = ("cache_dir", "dataset_name", "hash", "base_path", "features", "token", "writer_batch_size")
@@ -32,6 +33,8 @@ class MultiFileBuilder(datasets.ArrowBasedBuilder):
         own = {name: options.pop(name) for name in _OWN_ARGUMENTS if name in options}
         for name in ("config_name", "info", "config_id"):
             options.pop(name, None)
+        if own.get("token") is not None:
+            options["storage_options"] = _with_token(options.get("storage_options"), own["token"])
         splits, targets = _splits(_as_written(data_files, data_dir)), _splits(options.pop("target_files", None))
         if splits.get("train", "") is None:
             raise ValueError('hf_multifile needs data_files, such as data_files="corpus/*.txt".')
@@ -86,6 +89,12 @@ def _columns(rows: Rows, row: int) -> dict[str, np.ndarray]:
         starts = np.flatnonzero(item["position_ids"] == 0)
         item["seq_lengths"] = np.diff(starts, append=len(item["position_ids"])).astype(np.int32)
     return item
+
+
+def _with_token(storage_options: Any, token: str | bool) -> dict[str, Any]:
+    options = FileOptions(storage_options=storage_options).storage_options or {}
+    assert isinstance(options, Mapping)
+    return {**options, "hf": {**options.get("hf", {}), "token": token}}
 
 
 def _splits(files: Any) -> dict[str, Any]:

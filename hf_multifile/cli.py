@@ -27,7 +27,7 @@ from hf_multifile.training.orders.base import Team
 _COMMANDS = {
     "prepare": "tokenize ahead of time",
     "inspect": "show the report, row lengths, some rows and the exact step count",
-    "cache": "list or prune the token cache",
+    "cache": "list, verify or prune the token cache",
 }
 
 
@@ -168,7 +168,7 @@ def _print_inspection(result: dict[str, Any], whole: bool) -> None:
 
 def _cache(command: str, argv: list[str]) -> None:
     parser = argparse.ArgumentParser("hf-multifile cache", description=_COMMANDS[command])
-    parser.add_argument("action", nargs="?", choices=("list", "prune"), default="list")
+    parser.add_argument("action", nargs="?", choices=("list", "verify", "prune"), default="list")
     parser.add_argument("--token_cache_dir", help="Default: as for the datasets.")
     parser.add_argument("--older_than", type=float, default=30, metavar="DAYS", help="Prune what is unused this long.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
@@ -176,12 +176,16 @@ def _cache(command: str, argv: list[str]) -> None:
     require(flags.older_than >= 0, "--older_than", "at least 0", flags.older_than)
     pruned = upkeep.folders(flags.token_cache_dir) if flags.action == "prune" else []
     freed = sum(upkeep.prune(folder, flags.older_than) for folder in pruned)
+    verified = upkeep.folders(flags.token_cache_dir) if flags.action == "verify" else []
+    damaged = [str(piece) for folder in verified for piece in upkeep.verify(folder)]
     entries = [upkeep.describe(folder) for folder in upkeep.folders(flags.token_cache_dir)]
     if flags.json:
-        print(json.dumps({"caches": entries, "bytes_freed": freed}, indent=2))
+        print(json.dumps({"caches": entries, "bytes_freed": freed, "damaged": damaged}, indent=2))
         return
     print(cache_root(flags.token_cache_dir))
     for entry in entries:
         print("{bytes:>16,} bytes {pieces:>7,} pieces  {last_used}  {tokenizer!r}".format(**entry))
     if flags.action == "prune":
         print(f"freed {freed / 1e6:,.1f} MB")
+    if flags.action == "verify":
+        print(*(f"removed the damaged piece {piece}" for piece in damaged), f"{len(damaged)} damaged", sep="\n")

@@ -102,7 +102,9 @@ class FileOptions(Options):
     delimiter: str | None = option(None, "The column separator. Default: a tab; in CSV, the one the header uses.")
     file_format: FormatName | None = option(None, "The format of every file. Default: by extension.")
     encoding: str = option("utf-8", "The encoding of text files.")
+    field: str | None = option(None, "The key under which a JSON file holds its list of records.")
     on_bad_record: OnBad = option("error", "Stop at a bad record, or count it and go on.")
+    on_bad_file: OnBad = option("error", "Stop at a bad file, or list it in the report and take none of its records.")
     storage_options: WithFlag[Mapping | str | None, str | None] = option(
         None, "fsspec options for remote files; JSON as a flag."
     )
@@ -188,7 +190,7 @@ class PairOptions(LengthOptions):
     """How records become source and target pairs."""
 
     columns: WithFlag[Columns | None, list[str] | None] = option(
-        None, "The source and target columns, or the source column alone."
+        None, "The source and target columns, or the source column alone; by name, or by position from 0."
     )
     source_prefix: WithFlag[str | None, str] = option("", "Text put before every source, such as T5's task.")
     too_long: TooLong = option("drop", "What happens to a pair over the length limit.")
@@ -198,6 +200,8 @@ class PairOptions(LengthOptions):
         if self.columns is not None:
             self.columns = [self.columns] if isinstance(self.columns, str) else list(self.columns)
             require(len(self.columns) in (1, 2), "columns", "one or two names", self.columns)
+            is_negative = any(isinstance(column, int) and column < 0 for column in self.columns)
+            require(not is_negative, "columns", "names, or positions from 0", self.columns)
 
 
 @dataclass(kw_only=True)

@@ -5,14 +5,14 @@
         +---- an error ----+
 
 A corpus whose summary is in the cache is complete once it is open. One that is building has a cursor, and may have a
-runner; stopping the runner, or a fork, leaves the cursor where it is.
+runner; stopping the runner, or a fork, leaves the cursor where it is. One thread at a time moves it on.
 """
 
 import contextlib
 import copy
 import itertools
-import logging
 import os
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
@@ -23,20 +23,20 @@ from transformers.utils import logging as transformers_logging
 from hf_multifile.cache.cursor import Cursor
 from hf_multifile.cache.folder import Cache, cache_root
 from hf_multifile.cache.runners import ExecutorRunner, Runner, ThreadRunner
-from hf_multifile.cache.schema import Memo, Stretch, Summary
+from hf_multifile.cache.schema import Memo, Summary
+from hf_multifile.cache.screening import Screen
 from hf_multifile.cache.store import Store
 from hf_multifile.cache.tasks import Snapshot
 from hf_multifile.cache.tokenizing import PieceMaker
+from hf_multifile.cache.upgrading import upgrade
 from hf_multifile.cache.worker import Worker
 from hf_multifile.errors import BadRecordError
 from hf_multifile.hashing import digest
 from hf_multifile.options import CacheOptions
-from hf_multifile.reading.files import Listing
+from hf_multifile.reading.listing import Listing
 from hf_multifile.reading.reader import PartReader
 from hf_multifile.tokens.definition import Definition, Specials
 from hf_multifile.tokens.engines.base import cores
-
-logger = logging.getLogger(__name__)
 
 
 class Corpus:
@@ -46,6 +46,7 @@ class Corpus:
     store: Store
     specials: list[Specials]
     tokenizer_key: str
+    _screen: Screen
 
     def __init__(
         self,
@@ -62,45 +63,33 @@ class Corpus:
         self._cursor: Cursor | None = None
         self._runner: Runner | None = None
         self._warned: set[str] = set()
+        self._locks: dict[int, Any] = {}  # by process, since a fork copies a lock that is held
 
     def __getstate__(self) -> dict[str, Any]:
-        state = self.__dict__ | {"_runner": None}
+        state: dict[str, Any] = self.__dict__ | {"_runner": None, "_locks": {}}
         if self.complete:  # rows need neither, and a tokenizer takes megabytes
-            state |= {"tokenizers": [], "reader": None}
+            state |= {"tokenizers": [], "reader": None, "_screen": None}
         return state
 
     @property
     def left_out(self) -> list[str]:
         """The files, folders and members that were passed over."""
-        members = itertools.starmap(self.store.name, self.store.whole.left_out)
-        return list(dict.fromkeys([*self.listing.left_out, *members]))
+        return list(dict.fromkeys([*self.listing.left_out, *self.store.members_left_out]))
 
     @property
     def input_specials(self) -> Specials:
         """Those of the first tokenizer, without opening the corpus."""
         return self.specials[0] if self.complete else Specials.of(self.tokenizers[0])
 
-    def open(self) -> list[Definition] | None:
-        """Settle the tokenizers and the files' stamps. Returns the tokenizers as they are, if it did that now."""
-        if self._cursor or self.complete:
-            return None
-        self.specials = [Specials.of(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
-        sides, keys = self._define()
-        self.tokenizer_key = digest(keys)
-        cache = Cache(self.root / digest(keys, self.prefix), time.time() if self.options.overwrite_cache else 0)
-        self.store = Store(cache, [file.name for file in self.listing.files])
-        snapshot = Snapshot(self.listing.files, self.listing.targets, self.reader)
-        if summary := cache.read(Summary, snapshot.key):
-            self._append(summary.stretch)
-            self._end()
-        else:
-            self._cursor = Cursor(snapshot)
-        return sides
+    def open(self) -> None:
+        """Settle the tokenizers and the files' stamps."""
+        with self._starting_over_on_error():
+            self._open()
 
     def advance(self, wait: bool = False) -> None:
         """Take what is tokenized by now, have the rest done in the background, and raise the first error in it."""
         with self._starting_over_on_error():
-            sides = self.open()
+            sides = self._open()
             if not self._follow():
                 runner = self._running() or self._start(sides, None, background=True)
                 if wait:
@@ -109,7 +98,7 @@ class Corpus:
     def finish(self, executor: Executor | None = None) -> None:
         """Tokenize all that is left."""
         with self._starting_over_on_error():
-            sides, cursor = self.open(), self._cursor
+            sides, cursor = self._open(), self._cursor
             if self._follow() or cursor is None:
                 return
             starts, shown = [0, *itertools.accumulate(task.size for task in cursor.tasks)], 0
@@ -126,20 +115,50 @@ class Corpus:
 
     def stop(self) -> None:
         """End the work in the background. `advance` and `finish` go on from there."""
-        if runner := self._running():
-            runner.close()
-            self.tokenized |= runner.tokenized
-        self._runner = None
+        # The garbage collector may call this on a runner's thread, for which the thread that has the lock waits.
+        if self._lock.acquire(blocking=False):
+            try:
+                if runner := self._running():
+                    runner.close()
+                    self.tokenized |= runner.tokenized
+                self._runner = None
+            finally:
+                self._lock.release()
+
+    @property
+    def _lock(self) -> Any:
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     @contextlib.contextmanager
     def _starting_over_on_error(self) -> Iterator[None]:
         """So that another try sees the files as they are by then."""
-        try:
-            yield
-        except BaseException:
-            self.stop()
-            self._cursor = None
-            raise
+        with self._lock:
+            try:
+                yield
+            except BaseException:
+                self.stop()
+                self._cursor = None
+                raise
+
+    def _open(self) -> list[Definition] | None:
+        """Returns the tokenizers as they are, if it settled them now."""
+        if self._cursor or self.complete:
+            return None
+        self.specials = [Specials.of(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
+        sides, keys = self._define()
+        self.tokenizer_key = digest(keys)
+        cache = Cache(self.root / digest(keys, self.prefix), time.time() if self.options.overwrite_cache else 0)
+        self.store = Store(cache, [file.name for file in self.listing.files])
+        self._screen = Screen(self.store, self.reader.options, self._warned)
+        snapshot = Snapshot(self.listing.files, self.listing.targets, self.reader)
+        if summary := cache.read(Summary, snapshot.key):
+            self._screen.take(summary.stretch, ends_a_file=True)
+            self._end()
+        else:
+            self._cursor = Cursor(snapshot)
+            if cache.folder.exists() and not any(side.is_sentencepiece for side in sides):
+                upgrade(cache, self._cursor.tasks, self.reader)
+        return sides
 
     def _running(self) -> Runner | None:
         runner = self._runner
@@ -171,11 +190,11 @@ class Corpus:
     def _follow(self) -> bool:
         """Take the memos that are there, in order. Returns whether the corpus is complete."""
         while (cursor := self._cursor) and (memo := self._next_memo(cursor)):
-            self._append(cursor.step(memo))
+            self._screen.take(cursor.step(memo), cursor.between_files)
             if cursor.at_end:
                 self._end()
                 with contextlib.suppress(OSError):  # a full disk must not keep a finished corpus from opening
-                    self.store.cache.write(Summary(self.store.whole, cursor.passed), cursor.key)
+                    self.store.cache.write(cursor.passed, cursor.key)
         return self.complete
 
     def _next_memo(self, cursor: Cursor) -> Memo | None:
@@ -186,19 +205,7 @@ class Corpus:
         except BadRecordError as error:
             raise error.moved(cursor.lines) from error.__cause__
 
-    def _append(self, stretch: Stretch) -> None:
-        for bad in stretch.bad:
-            origin = stretch.origins[bad.origin]
-            name, line = self.store.name(origin.file, origin.member), origin.line + bad.line
-            if self.reader.options.on_bad_record == "error":
-                raise BadRecordError(name, line, bad.cause, bad.remedy)
-            if name not in self._warned:
-                self._warned.add(name)
-                logger.warning(f"Skipping the bad records of {name}. The first is at line {line}: {bad.cause}.")
-        self.store.append(stretch)
-
     def _end(self) -> None:
-        self.complete, self._cursor = True, None
         self.stop()
-        if left_out := self.left_out:
-            logger.warning(f"Left out {len(left_out)} file(s) or folder(s), such as {left_out[:3]}.")
+        self.complete, self._cursor = True, None
+        self._screen.finish(self.left_out)

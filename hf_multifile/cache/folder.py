@@ -14,11 +14,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
-import orjson
 from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from hf_multifile.cache.pieces import Piece
-from hf_multifile.cache.schema import FORMAT_VERSION, Memo, Stretch, Summary
+from hf_multifile.cache.schema import DAMAGE, FORMAT_VERSION, Memo, Stored, Stretch, Summary
 
 T = TypeVar("T", Memo, Summary)
 GROUP = "g"  # starts the name of a piece with several parts; a piece with one part is named by its key
@@ -39,6 +38,10 @@ class Cache:
     def __init__(self, folder: Path, not_before: float = 0) -> None:
         self.folder = folder
         self.not_before = not_before  # older files count as missing
+        self._unwritten: dict[str, bytes] = {}  # the memos that a read-only cache did not take
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_unwritten": {}}
 
     def piece_path(self, name: str) -> Path:
         return self.folder / "pieces" / name
@@ -79,18 +82,11 @@ class Cache:
 
     def read(self, kind: type[T], key: str, number: int = 0) -> T | None:
         """A memo or a summary, unless it or one of its pieces is missing or damaged."""
-        path = f"{self.folder}/memos/{memo_name(key, number)}"
-        try:
-            with open(path, "rb") as file:
-                memo, used = kind.loads(file.read()), os.fstat(file.fileno()).st_mtime
-        except (OSError, orjson.JSONDecodeError):
-            return None
-        if used < self.not_before or not self.has_pieces(memo.stretch):
-            return None
-        if used < time.time() - 3600:
-            with contextlib.suppress(OSError):
-                os.utime(path)  # for `prune`
-        return memo
+        return self._read(kind, memo_name(key, number), is_checked=True)
+
+    def read_unchecked(self, key: str, number: int) -> Memo | None:
+        """A memo as version 0.1.0 wrote it."""
+        return self._read(Memo, memo_name(key, number), is_checked=False)
 
     def has_task(self, key: str) -> bool:
         number = 0
@@ -99,8 +95,10 @@ class Cache:
         return memo is not None
 
     def write(self, memo: Memo | Summary, key: str, number: int = 0) -> None:
-        with contextlib.suppress(PermissionError):  # a read-only cache serves moved files too, at the cost of hashing
+        try:
             self._publish(self.folder / "memos" / memo_name(key, number), [memo.dumps()], sync=False)
+        except PermissionError:  # a read-only cache serves moved files too, at the cost of hashing
+            self._unwritten[memo_name(key, number)] = memo.dumps()
 
     def label(self, tokenizer: str) -> None:
         if not (self.folder / "tokenizer").exists():
@@ -130,6 +128,24 @@ class Cache:
                 with contextlib.suppress(OSError):
                     path.unlink()
                 lock.release()
+
+    def _read(self, kind: type[T], name: str, is_checked: bool) -> T | None:
+        path = f"{self.folder}/memos/{name}"
+        try:
+            if name in self._unwritten:
+                stored, used = Stored.loads(self._unwritten[name]), time.time()
+            else:
+                with open(path, "rb") as file:
+                    stored, used = Stored.loads(file.read()), os.fstat(file.fileno()).st_mtime
+            memo = kind.of(stored.fields)
+        except (OSError, *DAMAGE):
+            return None
+        if stored.is_checked != is_checked or used < self.not_before or not self.has_pieces(memo.stretch):
+            return None
+        if used < time.time() - 3600:
+            with contextlib.suppress(OSError):
+                os.utime(path)  # for `prune`
+        return memo
 
     def _publish(self, path: Path, buffers: Iterable[Any], sync: bool) -> None:
         temporary = path.with_suffix(f".{uuid.uuid4().hex}.tmp")

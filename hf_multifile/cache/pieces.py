@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import orjson
 import pyarrow as pa
 
 from hf_multifile.cache.checksum import checksum
-from hf_multifile.cache.schema import FORMAT_VERSION, PieceMeta, Run
+from hf_multifile.cache.schema import DAMAGE, FORMAT_VERSION, PieceMeta, Run
 from hf_multifile.tokens.ragged import narrow
 
 _MAGIC = b"HFMULTI\0"
@@ -54,12 +53,16 @@ class Piece:
         """Entries `first` to `stop`, measured."""
         starts = self.starts[first : stop + 1].astype(np.int64)
         tokens = self.tokens[starts[0] : starts[-1]]
-        eos = int(np.diff(np.searchsorted(self.eos_entries, [first, stop]))[0])
         total = checksum(tokens, starts[continued:-1] - starts[0])
-        return Run(self.name, self.size, first, stop - first, len(tokens), eos, total, continued, is_open)
+        return Run(self.name, self.size, first, stop - first, *self.count(first, stop), total, continued, is_open)
+
+    def count(self, first: int, stop: int) -> tuple[int, int]:
+        """The tokens of these entries, and how many of the entries end in EOS."""
+        eos = int(np.diff(np.searchsorted(self.eos_entries, [first, stop]))[0])
+        return int(self.starts[stop]) - int(self.starts[first]), eos
 
     def meta(self) -> PieceMeta:
         try:
             return PieceMeta.loads(self._meta.to_pybytes())
-        except orjson.JSONDecodeError as error:
+        except (*DAMAGE, AttributeError) as error:
             raise OSError("the piece is damaged") from error

@@ -8,7 +8,11 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from hf_multifile.hashing import digest
+from hf_multifile.reading.parts import Remark
+
 FORMAT_VERSION = 1
+DAMAGE = (ValueError, LookupError, TypeError)  # what reading damaged JSON raises
 
 
 class Run(NamedTuple):
@@ -44,13 +48,6 @@ class BadRecords(NamedTuple):
     remedy: str
 
 
-class LeftOut(NamedTuple):
-    """A member that an archive's default choice passed over."""
-
-    file: int
-    member: str
-
-
 @dataclass
 class Stretch:
     """Consecutive parts of a corpus: where their tokens are, where they came from, and what was skipped."""
@@ -60,7 +57,7 @@ class Stretch:
     bad: list[BadRecords] = field(default_factory=list)
     blank: int = 0  # pairs with a blank side
     engines: set[str] = field(default_factory=set)
-    left_out: list[LeftOut] = field(default_factory=list)
+    remarks: list[Remark] = field(default_factory=list)
 
     def extend(self, later: "Stretch") -> None:
         self.bad += [bad._replace(origin=len(self.origins) + bad.origin) for bad in later.bad]
@@ -68,13 +65,13 @@ class Stretch:
         self.origins += later.origins
         self.blank += later.blank
         self.engines |= later.engines
-        self.left_out += later.left_out
+        self.remarks += later.remarks
 
     def moved(self, files: int, lines: int) -> "Stretch":
         """The same, with this many files and lines before it."""
         origins = [Origin(files + file, member, lines + line, entries) for file, member, line, entries in self.origins]
-        left_out = [LeftOut(files + file, member) for file, member in self.left_out]
-        return Stretch(self.runs, origins, self.bad, self.blank, self.engines, left_out)
+        remarks = [each._replace(file=files + each.file, line=each.line and lines + each.line) for each in self.remarks]
+        return Stretch(self.runs, origins, self.bad, self.blank, self.engines, remarks)
 
 
 class Memo(NamedTuple):
@@ -85,15 +82,11 @@ class Memo(NamedTuple):
     last: bool
 
     def dumps(self) -> bytes:
-        members = [left.member for left in self.stretch.left_out]
-        return _dumps(_fields(self.stretch) | {"lines": self.lines, "left_out": members, "last": self.last})
+        return _with_check(_fields(self.stretch) | {"lines": self.lines, "last": self.last})
 
     @classmethod
-    def loads(cls, data: bytes) -> "Memo":
-        fields = orjson.loads(data)
-        return cls(
-            _stretch(fields, [LeftOut(0, member) for member in fields["left_out"]]), fields["lines"], fields["last"]
-        )
+    def of(cls, fields: dict[str, Any]) -> "Memo":
+        return cls(_stretch(fields), fields["lines"], fields["last"])
 
 
 class Summary(NamedTuple):
@@ -103,12 +96,11 @@ class Summary(NamedTuple):
     memos: list[str]  # their names, so that pruning keeps them
 
     def dumps(self) -> bytes:
-        return _dumps(_fields(self.stretch) | {"left_out": self.stretch.left_out, "memos": self.memos})
+        return _with_check(_fields(self.stretch) | {"memos": self.memos})
 
     @classmethod
-    def loads(cls, data: bytes) -> "Summary":
-        fields = orjson.loads(data)
-        return cls(_stretch(fields, list(map(LeftOut._make, fields["left_out"]))), fields["memos"])
+    def of(cls, fields: dict[str, Any]) -> "Summary":
+        return cls(_stretch(fields), fields["memos"])
 
 
 class StoredPart(NamedTuple):
@@ -117,7 +109,7 @@ class StoredPart(NamedTuple):
     first: int
     entries: int
     bad: int
-    first_bad: tuple[int, str, str] | None  # line, cause, remedy
+    first_bad: tuple[int, str, str] | None  # line, cause, remedy; with `bad` 0 it is the whole file's
     blank: int
 
 
@@ -136,28 +128,53 @@ class PieceMeta(NamedTuple):
         return cls(fields["engine"], {key: StoredPart._make(part) for key, part in fields["parts"].items()})
 
 
-def names_in_use(data: bytes) -> list[str]:
-    """The pieces and memos that a memo or a summary points to."""
-    fields = orjson.loads(data)
-    return [Run._make(run).piece for run in fields["runs"]] + fields.get("memos", [])
+class Stored(NamedTuple):
+    """The JSON of a memo or a summary."""
+
+    fields: dict[str, Any]
+    is_checked: bool  # version 0.1.0 wrote no check value
+
+    @classmethod
+    def loads(cls, data: bytes) -> "Stored":
+        """Raises one of `DAMAGE`."""
+        fields = dict(orjson.loads(data))
+        check = fields.pop("check", None)
+        if check not in (None, digest(data=_dumps(fields))) or (check is None and "remarks" in fields):
+            raise ValueError("the memo is damaged")
+        return cls(fields, check is not None)
+
+    @property
+    def runs(self) -> list[Run]:
+        return list(map(Run._make, self.fields["runs"]))
+
+    @property
+    def names_in_use(self) -> list[str]:
+        """The pieces and memos that it points to."""
+        return [run.piece for run in self.runs] + self.fields.get("memos", [])
 
 
 def _dumps(fields: dict[str, Any]) -> bytes:
     return orjson.dumps(fields, default=list)
 
 
+def _with_check(fields: dict[str, Any]) -> bytes:
+    body = _dumps(fields)
+    return b'%s,"check":"%s"}' % (body[:-1], digest(data=body).encode())
+
+
 def _fields(stretch: Stretch) -> dict[str, Any]:
-    engines = sorted(stretch.engines)
     return {
         "runs": stretch.runs,
         "parts": stretch.origins,
         "bad": stretch.bad,
         "blank": stretch.blank,
-        "engines": engines,
+        "engines": sorted(stretch.engines),
+        "left_out": [],  # version 0.1.0 needs the key, if it shares the cache
+        "remarks": stretch.remarks,
     }
 
 
-def _stretch(fields: dict[str, Any], left_out: list[LeftOut]) -> Stretch:
+def _stretch(fields: dict[str, Any]) -> Stretch:
     runs, origins = list(map(Run._make, fields["runs"])), list(map(Origin._make, fields["parts"]))
-    bad = list(map(BadRecords._make, fields["bad"]))
-    return Stretch(runs, origins, bad, fields["blank"], set(fields["engines"]), left_out)
+    bad, remarks = list(map(BadRecords._make, fields["bad"])), list(map(Remark._make, fields.get("remarks", ())))
+    return Stretch(runs, origins, bad, fields["blank"], set(fields["engines"]), remarks)

@@ -10,6 +10,7 @@ from hf_multifile.cache.checksum import combine
 from hf_multifile.cache.folder import Cache
 from hf_multifile.cache.pieces import Piece
 from hf_multifile.cache.schema import Run, Stretch
+from hf_multifile.reading.files import member_name
 
 
 class Location(NamedTuple):
@@ -36,7 +37,24 @@ class Store:
 
     @property
     def skipped(self) -> dict[str, int]:
-        return {"bad records": sum(bad.records for bad in self.whole.bad), "pairs with a blank side": self.whole.blank}
+        return {
+            "bad records": sum(bad.records for bad in self.whole.bad),
+            "pairs with a blank side": self.whole.blank,
+            "lines above a header": sum(remark.amount for remark in self.whole.remarks if remark.kind == "titles"),
+        }
+
+    @property
+    def files_skipped(self) -> dict[str, str]:
+        """Each one's name, and the cause."""
+        bad = (remark for remark in self.whole.remarks if remark.kind == "bad file")
+        return {
+            self.name(each.file, each.member): f"line {each.line}: {each.cause}" if each.line else f"it {each.cause}"
+            for each in bad
+        }
+
+    @property
+    def members_left_out(self) -> list[str]:
+        return [self.name(remark.file, remark.member) for remark in self.whole.remarks if remark.kind == "left out"]
 
     @property
     def tokens(self) -> int:
@@ -60,7 +78,7 @@ class Store:
         return np.diff(piece.starts[run.first : run.first + run.entries + 1]).astype(np.int64)
 
     def name(self, file: int, member: str) -> str:
-        return f"{self.names[file]}::{member}" if member else self.names[file]
+        return member_name(self.names[file], member)
 
     def locate(self, entry: int) -> Location:
         index = bisect.bisect_right(self.run_starts, entry) - 1

@@ -3,19 +3,24 @@
 import bisect
 import itertools
 import threading
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from hf_multifile.cache import pieces
 from hf_multifile.cache.schema import PieceMeta, StoredPart
-from hf_multifile.errors import BadRecordError
+from hf_multifile.errors import SKIP_REMEDY
+from hf_multifile.hashing import digest
 from hf_multifile.reading import slicing
 from hf_multifile.reading.parts import Part
-from hf_multifile.reading.records import Records
-from hf_multifile.tokens import ragged
+from hf_multifile.reading.records import Problem, Records
+from hf_multifile.tokens import encoder, ragged
 from hf_multifile.tokens.definition import Definition
 from hf_multifile.tokens.encoder import Encoder, NoSafeCut, context_of
+
+_NO_CUT = Problem(slicing.NO_CUT, f"{slicing.NO_CUT_REMEDY} {SKIP_REMEDY}")
+NO_CUT_IN_FILE = Problem(slicing.NO_CUT.replace("the text", "the file"), _NO_CUT.remedy)
 
 
 class PieceMaker:
@@ -26,6 +31,8 @@ class PieceMaker:
         self.stop = threading.Event()
         calls = threading.Lock()  # the sides may be one tokenizer
         self.encoders = [Encoder(side, workers, calls, self.stop) for side in sides]
+        find_cut = self.encoders[0].find_cut
+        self.cuts = slicing.safe_cuts(find_cut, slicing.safe_cuts(partial(find_cut, second=True)))
 
     def __reduce__(self) -> tuple:
         return PieceMaker, (self.sides, self.prefix, 1)
@@ -35,26 +42,34 @@ class PieceMaker:
         return " to ".join(side.name for side in self.sides)
 
     def close(self) -> None:
-        for encoder in self.encoders:
-            encoder.close()
+        for each in self.encoders:
+            each.close()
+
+    def keyed(self, part: Part) -> Part:
+        """Under another key, if version 0.1.0 could have stored wrong ids under its own."""
+        if part.size + len(self.prefix) < encoder.SEGMENT_CHARS or not any(each.seams.matter for each in self.encoders):
+            return part
+        records = part.parse()
+        texts = ((each, text) for side, each in enumerate(self.encoders) for text in self._texts([records], side))
+        key = digest(part.key, "recut") if any(each.was_cut_in_a_token(text) for each, text in texts) else part.key
+        return part._replace(key=key, parse=lambda: records)
 
     def make(self, group: list[Part]) -> list[Any]:
         """The buffers of the piece that holds these parts."""
-        parsed = [_parse(part) for part in group]
+        parsed = [part.parse() for part in group]
+        while True:
+            try:
+                return self._piece(group, parsed)
+            except NoSafeCut as error:
+                _reject(group, parsed, error.args[0])
+
+    def _piece(self, group: list[Part], parsed: list[Records]) -> list[Any]:
         sizes = [len(records.lines) for records in parsed]
         firsts = [0, *itertools.accumulate(sizes)]
         lines = np.frombuffer(b"".join(records.lines for records in parsed), np.uintc)
-        contexts = {at: context_of(part.before) for at, part in zip(firsts, group, strict=False) if part.before}
-        sides = []
-        for side, encoder in enumerate(self.encoders):
-            texts = self._texts(parsed, side)
-            try:
-                sides.append(encoder.encode(texts, contexts))
-            except NoSafeCut as error:
-                at, offset = error.args
-                part = group[bisect.bisect_right(firsts, at) - 1]
-                line = part.line + int(lines[at]) + (texts[at].count("\n", 0, offset) if part.is_plain else 0)
-                raise BadRecordError(part.name, line, slicing.NO_CUT, slicing.NO_CUT_REMEDY) from None
+        continuing = ((at, part) for at, part, size in zip(firsts, group, sizes, strict=False) if part.before and size)
+        contexts = {at: context_of(part.before) for at, part in continuing}
+        sides = [each.encode(self._texts(parsed, side), contexts) for side, each in enumerate(self.encoders)]
         # A text that gives no ids is as blank as one without characters. Sources alone have targets of no ids.
         kept, width = sides[0][1] > 0, len(sides)
         if width == 1:
@@ -78,8 +93,15 @@ class PieceMaker:
         return [self.prefix + text for text in texts] if self.prefix and side == 0 else texts
 
 
-def _parse(part: Part) -> Records:
-    try:
-        return part.parse()
-    except BadRecordError as error:
-        raise error.moved(part.line) from None
+def _reject(group: list[Part], parsed: list[Records], uncut: dict[int, int]) -> None:
+    """Makes bad records of the texts that have no safe cut. A fragment of a file cannot go alone."""
+    firsts = [0, *itertools.accumulate(len(records.lines) for records in parsed)]
+    for at, offset in sorted(uncut.items(), reverse=True):
+        place = bisect.bisect_right(firsts, at) - 1
+        part, records, index = group[place], parsed[place], at - firsts[place]
+        line = records.lines[index] + (records.columns[0][index].count("\n", 0, offset) if part.is_whole_file else 0)
+        records.remove(index)
+        if part.before or part.open:
+            records.first_bad = (line, NO_CUT_IN_FILE.cause, slicing.NO_CUT_REMEDY)
+        else:
+            records.reject(line, NO_CUT_IN_FILE if part.is_whole_file else _NO_CUT)

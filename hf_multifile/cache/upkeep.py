@@ -1,14 +1,12 @@
-"""Listing and pruning the cache's folders, for the command line."""
+"""Listing, verifying and pruning the cache's folders, for the command line."""
 
 import contextlib
 import time
 from pathlib import Path
 from typing import Any
 
-import orjson
-
-from hf_multifile.cache.folder import cache_root
-from hf_multifile.cache.schema import names_in_use
+from hf_multifile.cache.folder import Cache, cache_root
+from hf_multifile.cache.schema import DAMAGE, Run, Stored
 
 _DAY = 86_400
 
@@ -31,6 +29,33 @@ def describe(folder: Path) -> dict[str, Any]:
     }
 
 
+def verify(folder: Path) -> list[Path]:
+    """Read every piece that a memo points to. Delete those that differ from it, with their memos; and return them."""
+    runs: dict[str, set[Run]] = {}
+    memos: dict[str, list[Path]] = {}
+    for path in folder.glob("memos/*"):
+        with contextlib.suppress(FileNotFoundError, *DAMAGE):
+            for run in Stored.loads(path.read_bytes()).runs:
+                runs.setdefault(run.piece, set()).add(run)
+                memos.setdefault(run.piece, []).append(path)
+    pieces = [path for path in sorted(folder.glob("pieces/*")) if not path.suffix]
+    damaged = [path for path in pieces if not _is_sound(Cache(folder), path.name, runs.get(path.name, set()))]
+    for piece in damaged:
+        for path in [piece, *memos.get(piece.name, [])]:
+            path.unlink(missing_ok=True)
+    return damaged
+
+
+def _is_sound(cache: Cache, name: str, runs: set[Run]) -> bool:
+    if (piece := cache.open_piece(name)) is None:
+        return False
+    try:  # a run of another size is of a piece that this one replaced
+        current = (run for run in runs if run.size == piece.size)
+        return all(run == piece.run(run.first, run.first + run.entries, run.continued, run.open) for run in current)
+    except DAMAGE:
+        return False
+
+
 def prune(folder: Path, days: float) -> int:
     """Delete what no dataset has opened for `days`, and what killed jobs left. Returns the bytes freed."""
 
@@ -39,9 +64,9 @@ def prune(folder: Path, days: float) -> int:
 
     freed, wanted = 0, set[str]()
     for path in folder.glob("memos/*"):
-        with contextlib.suppress(FileNotFoundError, orjson.JSONDecodeError):
+        with contextlib.suppress(FileNotFoundError, *DAMAGE):
             if not is_old(path):
-                wanted.update(names_in_use(path.read_bytes()))
+                wanted.update(Stored.loads(path.read_bytes()).names_in_use)
     for path in [path for kind in ("memos", "pieces", "locks") for path in folder.glob(f"{kind}/*")]:
         with contextlib.suppress(FileNotFoundError):
             if is_old(path) and path.name not in wanted:

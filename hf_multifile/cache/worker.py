@@ -12,18 +12,27 @@ from typing import NamedTuple, TypeVar
 
 from hf_multifile.cache.folder import GROUP, Cache
 from hf_multifile.cache.pieces import Piece
-from hf_multifile.cache.schema import BadRecords, LeftOut, Memo, Origin, Run, StoredPart, Stretch
+from hf_multifile.cache.schema import BadRecords, Memo, Origin, Run, StoredPart, Stretch
 from hf_multifile.cache.tasks import Task
 from hf_multifile.cache.tokenizing import PieceMaker
+from hf_multifile.errors import printable
 from hf_multifile.hashing import digest
 from hf_multifile.reading import names, slicing
-from hf_multifile.reading.opening import open_file
-from hf_multifile.reading.parts import Part
+from hf_multifile.reading.opening import open_each, open_file
+from hf_multifile.reading.parts import Part, Remark
 from hf_multifile.reading.reader import PartReader
 from hf_multifile.reading.records import Records
+from hf_multifile.reading.stores import Stores
 
 T = TypeVar("T")
-Group = list[tuple[int, Part]]  # each part with the index of its file in the task
+
+
+class _Group(NamedTuple):
+    """The parts that go into one piece, each with the index of its file in the task; and the remarks among them."""
+
+    parts: list[tuple[int, Part]]
+    remarks: list[Remark]
+    last: bool = False
 
 
 class Result(NamedTuple):
@@ -61,7 +70,7 @@ class Worker:
         self._listing = threading.Lock()
         self._groups: dict[str, str] | None = None
         self._written: set[str] = set()
-        self._cuts = slicing.safe_cuts(maker.encoders[0].find_cut)
+        self._stores = Stores(reader.options.storage_options)
         self._tasks_begun = itertools.count()
 
     def __reduce__(self) -> tuple:
@@ -72,53 +81,57 @@ class Worker:
         if next(self._tasks_begun) == 0:
             _ = self.maker.encoders[0].engine  # the first thread loads it at once, while the others read
         _let_stamps_settle(task)
-        left: list[str] = []
         placed: list[_Placed] = []
-        # A tar is read in stored order and served in natural order, which is known only at its end.
-        is_tar = not task.aligned and names.format_and_codec(task.files[0].name)[0] == "tar"
-        groups, number = self._grouped(task, left, progress), 0
-        for group, last in _ahead(groups) if task.only is None and len(task.files) <= 2 else groups:
-            placed += self._store(group)
-            if is_tar and not last:
+        remarks: list[Remark] = []
+        groups, number = self._grouped(task, progress), 0
+        for group in _ahead(groups) if task.only is None and len(task.files) <= 2 else groups:
+            placed, remarks = placed + self._store(group.parts), remarks + group.remarks
+            # A tar is read in stored order and served in natural order, which is known only at its end.
+            if not group.last and placed[-1].part.in_tar:
                 continue
-            if is_tar:
-                placed.sort(key=lambda item: names.natural_key(item.part.member))
-            for index in range(len(task.files)) if task.aligned else {item.file for item in placed}:
-                if task.files[index].has_changed(task.stamps[index], self.reader.options.storage_options):
-                    raise OSError(f"{task.files[index].name} changed while it was read. Run again once it is complete.")
-            memo = self._memo(placed, [name.partition("::")[2] for name in left] if last else [], last)
+            if any(item.part.in_tar for item in placed):
+                placed.sort(key=lambda item: (item.file, names.natural_key(item.part.member)))
+            touched = {item.file for item in placed} | {remark.file for remark in remarks}
+            for index in range(len(task.files)) if task.aligned else touched:
+                if self._stores.has_changed(task.files[index], task.stamps[index]):
+                    name = printable(task.files[index].name)
+                    raise OSError(f"{name} changed while it was read. Run again once it is complete.")
+            memo = self._memo(placed, remarks, group.last)
             self.cache.write(memo, task.key, number)
             yield Result(memo, {task.first + item.file for item in placed if item.piece in self._written})
-            placed, number = [], number + 1
+            placed, remarks, number = [], [], number + 1
 
-    def _parts(self, task: Task, left: list[str], progress: Callable[[int], None]) -> Iterator[tuple[int, Part]]:
-        options = self.reader.options.storage_options
+    def _findings(self, task: Task, progress: Callable[[int], None]) -> Iterator[tuple[int, Part | Remark]]:
+        files, stores, halt = task.files, self._stores, self.stop
         if task.aligned:
-            with open_file(task.files[0], options) as raw, open_file(task.files[1], options) as target:
-                yield from ((0, part) for part in self.reader.read_aligned(task.files, (raw, target), left))
+            with open_file(files[0], stores, halt) as raw, open_file(files[1], stores, halt) as target:
+                yield from ((0, found) for found in self.reader.read_aligned(files, (raw, target), halt))
             return
-        for index, file in enumerate(task.files):
-            with open_file(file, options) as raw:
-                for part in self.reader.read(file, raw, self._cuts, left, task.only):
-                    if len(task.files) == 1 and task.only is None and not raw.closed:
+        in_order = task.only is None and self.reader.reads_in_order(files[0])
+        for index, raw in enumerate(open_each(files, stores, halt, in_order)):
+            with raw:
+                for found in self.reader.read(files[index], raw, self.maker.cuts, halt, task.only):
+                    if len(files) == 1 and task.only is None and not raw.closed:
                         progress(raw.tell())
-                    yield index, part
+                    yield index, found
 
-    def _grouped(self, task: Task, left: list[str], progress: Callable[[int], None]) -> Iterator[tuple[Group, bool]]:
-        """The parts that go into one piece, and whether they are the last."""
-        group: Group = []
-        size = 0
-        for index, part in self._parts(task, left, progress):
+    def _grouped(self, task: Task, progress: Callable[[int], None]) -> Iterator[_Group]:
+        group, size = _Group([], []), 0
+        for index, found in self._findings(task, progress):
             if self.stop.is_set():
                 raise CancelledError
-            if group and size + part.size > slicing.PART_BYTES:
-                yield group, False
-                group, size = [], 0
-            group.append((index, part))
-            size += part.size + 256
-        yield group, True
+            if isinstance(found, Remark):
+                group.remarks.append(found._replace(file=index))
+                continue
+            if group.parts and size + found.size > slicing.PART_BYTES:
+                yield group
+                group, size = _Group([], []), 0
+            group.parts.append((index, found))
+            size += found.size + 256
+        yield group._replace(last=True)
 
-    def _store(self, group: Group) -> list[_Placed]:
+    def _store(self, found: list[tuple[int, Part]]) -> list[_Placed]:
+        group = [(index, self.maker.keyed(part)) for index, part in found]
         with self._listing:
             if self._groups is None:
                 self._groups = self.cache.groups()
@@ -138,14 +151,23 @@ class Worker:
             placed.append(_Placed(index, light, homes[part.key], meta.engine, meta.parts[part.key]))
         return placed
 
-    def _memo(self, placed: list[_Placed], left: list[str], last: bool) -> Memo:
-        stretch = Stretch(self._runs(placed), left_out=[LeftOut(0, _text(member)) for member in left])
+    def _memo(self, placed: list[_Placed], remarks: list[Remark], last: bool) -> Memo:
+        stretch = Stretch(self._runs(placed), remarks=list(remarks))
         for file, part, _, engine, stored in placed:
-            if stored.first_bad:
+            if stored.first_bad and stored.bad:
                 stretch.bad.append(BadRecords(len(stretch.origins), stored.bad, *stored.first_bad))
+            elif stored.first_bad:
+                line, cause, remedy = stored.first_bad
+                stretch.remarks.append(Remark("bad file", part.member, cause, remedy, part.line + line, file=file))
+            if stored.blank:
+                stretch.remarks.append(Remark("blank", part.member, amount=stored.blank, file=file))
             stretch.origins.append(Origin(file, _text(part.member), part.line, stored.entries))
             stretch.blank += stored.blank
             stretch.engines.add(engine)
+        stretch.remarks = [
+            each._replace(member=_text(each.member), cause=_text(each.cause), remedy=_text(each.remedy))
+            for each in stretch.remarks
+        ]
         return Memo(stretch, sum(item.part.lines for item in placed), last)
 
     def _runs(self, placed: list[_Placed]) -> list[Run]:
@@ -170,7 +192,7 @@ def _is_fragment(entries: _Entries) -> bool:
 
 
 def _text(name: str) -> str:
-    """A member's name as JSON can hold it, whatever its bytes."""
+    """A name or a message as JSON can hold it, whatever its bytes."""
     return name.encode(errors="backslashreplace").decode()
 
 

@@ -23,7 +23,7 @@ from hf_multifile.options import (
     options_from,
 )
 from hf_multifile.reading import shapes
-from hf_multifile.reading.files import list_files
+from hf_multifile.reading.listing import list_files
 from hf_multifile.reading.reader import PartReader
 from hf_multifile.tokens import definition
 
@@ -61,7 +61,9 @@ class MultiFilePairDataset(Rows):
         delimiter: str | None = None,
         file_format: FormatName | None = None,
         encoding: str = "utf-8",
+        field: str | None = None,
         on_bad_record: OnBad = "error",
+        on_bad_file: OnBad = "error",
         storage_options: Mapping | str | None = None,
         reader: Reader | None = None,
         reader_version: Any = None,

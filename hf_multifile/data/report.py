@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from hf_multifile.errors import printable
+
 
 @dataclass
 class Report:
@@ -24,6 +26,7 @@ class Report:
     engine: str
     files_left_out: list[str]
     passes: list[float] = field(default_factory=list)  # over each source of a mix
+    files_skipped: dict[str, str] = field(default_factory=dict)  # each one's name, and the cause
     records_skipped: int = field(init=False)
     tokens_dropped: int = field(init=False)
     tokens: int = field(init=False)  # the documents' own
@@ -43,6 +46,8 @@ class Report:
             ("  tokenized now", self.files_tokenized),
             *([("  left out", len(self.files_left_out))] if self.files_left_out else []),
             *((f"    {name!r}", "") for name in self.files_left_out[:5]),
+            *([("  skipped", len(self.files_skipped))] if self.files_skipped else []),
+            *((f"    {name!r}: {printable(cause)}", "") for name, cause in list(self.files_skipped.items())[:5]),
             ("documents", self.documents),
             ("records skipped", self.records_skipped),
             *((f"  {reason}", count) for reason, count in self.skipped.items()),

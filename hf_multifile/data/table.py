@@ -11,6 +11,7 @@ from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.store import Location
 from hf_multifile.data.report import Report
 from hf_multifile.data.row_formats.base import Item, RowFormat
+from hf_multifile.errors import printable
 from hf_multifile.hashing import digest
 from hf_multifile.options import CollatorOptions, Options, changed
 
@@ -121,6 +122,7 @@ class RowTable(Recomputable, abc.ABC):
             engine=", ".join(sorted({engine for store in stores for engine in store.whole.engines})),
             files_left_out=[name for corpus in corpora for name in corpus.left_out],
             passes=list(account.passes),
+            files_skipped={name: cause for store in stores for name, cause in store.files_skipped.items()},
         )
 
 
@@ -140,7 +142,10 @@ def finish_text(corpus: Corpus) -> None:
     if not corpus.store.runs:
         names, counts = corpus.store.names, corpus.store.skipped
         skipped = "".join(f" {count:,} {reason} were skipped." for reason, count in counts.items() if count)
-        raise ValueError(f"The corpus is empty: its {len(names)} file(s), such as {names[0]}, hold no text.{skipped}")
+        if bad := corpus.store.files_skipped:
+            skipped += " {:,} file(s) were skipped, such as {} ({}).".format(len(bad), *next(iter(bad.items())))
+        cause = f"its {len(names)} file(s), such as {names[0]}, hold no text"
+        raise ValueError(printable(f"The corpus is empty: {cause}.{skipped}"))
 
 
 def call_text(name: str, corpus: Corpus, limit: str, options: Options) -> str:

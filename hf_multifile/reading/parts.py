@@ -1,19 +1,35 @@
 """Parts: stretches of a file of about PART_BYTES, each keyed by its content. Every file format ends in them."""
 
+import io
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from hf_multifile.errors import BadRecordError
 from hf_multifile.hashing import digest
 from hf_multifile.options import ReadOptions
 from hf_multifile.reading import slicing
-from hf_multifile.reading.records import Problem, Records, Values
+from hf_multifile.reading.records import TOO_LONG, Problem, Records, Values
 
-Numbered = Iterator[tuple[int, Values]]  # each record's line, and its wanted columns
 _GATHERED_KEY = "records"
+_HEAD_BYTES = 1 << 16
+
+
+class Remark(NamedTuple):
+    """What there is to say about a file, besides its records. The cache keeps it, so that a warm run says it too."""
+
+    # "doubt": it may be meant otherwise. "titles" and "blank" count lines above a header, and pairs with a blank side.
+    kind: Literal["left out", "bad file", "doubt", "titles", "blank"]
+    member: str = ""
+    cause: str = ""
+    remedy: str = ""
+    line: int = 0  # 0 for no particular line
+    amount: int = 0
+    file: int = 0  # its index, once the cache has it
+
+
+Numbered = Iterator[tuple[int, Values] | Remark]  # each record's line, and its wanted columns
 
 
 class Input(NamedTuple):
@@ -28,12 +44,23 @@ class Input(NamedTuple):
     direct: bool = False  # whether the stream is the file itself, so that seeking in it is cheap
 
     def utf8(self) -> "Input":
-        return self._replace(stream=slicing.as_utf8(self.stream, self.options.encoding))
+        stream = slicing.as_utf8(self.stream, self.options.encoding)
+        return self if stream is self.stream else self._replace(stream=stream)
 
     def peek(self) -> tuple[bytes, "Input"]:
         """The first bytes, and the input with them put back."""
-        head = self.stream.read(1 << 16)
-        return head, self if self.only else self._replace(stream=_Rewound(head, self.stream))
+        head = self.stream.read(_HEAD_BYTES)
+        if self.only:
+            return head, self
+        return head, self._replace(stream=_Rewound(head, self.stream) if len(head) == _HEAD_BYTES else io.BytesIO(head))
+
+    def with_lf(self, has_cells: bool = False) -> tuple[bytes, "Input"]:
+        """As `peek`, with LF line ends if they are CR alone, as on old Macs. A spreadsheet's cells may hold LFs."""
+        head, source = self.peek()
+        judged = head.partition(b"\r")[0] if has_cells and head.count(b"\r") > head.count(b"\n") else head[:-1]
+        if b"\r" not in head or b"\n" in judged or b"\r\n" in head:
+            return head, source
+        return head.replace(b"\r", b"\n"), source._replace(stream=_CrAsLf(source.stream))
 
 
 class Part(NamedTuple):
@@ -42,11 +69,14 @@ class Part(NamedTuple):
     size: int
     line: int  # lines that this reader passed before the part
     lines: int = 0
-    name: str = ""  # of the file, or of the archive and the member
     member: str = ""
-    is_plain: bool = False  # whether the line ends in its records are line ends of the file
+    is_whole_file: bool = False  # whether its one record is the file, or a fragment of that
+    in_tar: bool = False  # so that it comes in stored order, not in natural order
     before: str = ""  # for a part that continues a document: the text before it
     open: bool = False  # whether its document goes on in the next part
+
+
+Findings = Iterator[Part | Remark]
 
 
 class Parser(NamedTuple):
@@ -55,17 +85,29 @@ class Parser(NamedTuple):
     key: str  # it stands in the cache's keys, so it changes only if the records do
     parse: Callable[..., Records]
     boundary: slicing.Boundary = slicing.LINE
+    tidy: Callable[[bytes], bytes] = bytes  # comes before the key
 
 
 def sliced(source: Input, parser: Parser, *how: Any) -> Iterator[Part]:
     """The parts of a format that is cut before it is parsed, so that a part in the cache is never parsed."""
-    for data, _, _, line, lines in slicing.slices(
-        source.stream, source.name, parser.boundary, by_line=True, only=source.only
+    skips = source.options.on_bad_record == "skip"
+    for piece in slicing.slices(
+        source.stream, source.name, parser.boundary, by_line=True, only=source.only, skips=skips
     ):
-        yield Part(digest(parser.key, how, data=data), partial(parser.parse, data, *how), len(data), line, lines)
+        data = parser.tidy(piece.data)
+        key, parse = digest(parser.key, how, data=data), partial(parser.parse, data, *how)
+        if piece.too_long:
+            key, parse = digest(key, TOO_LONG.cause), partial(_ending_too_long, parse, data.count(b"\n") + 1)
+        yield Part(key, parse, len(data), piece.line, piece.lines)
 
 
-def gathered(numbered: Numbered, name: str, columns: Sequence[str]) -> Iterator[Part]:
+def _ending_too_long(parse: Callable[[], Records], line: int) -> Records:
+    records = parse()
+    records.reject(line, TOO_LONG)
+    return records
+
+
+def gathered(numbered: Numbered, columns: Sequence[str]) -> Findings:
     """The parts of a format that has to be parsed from its start."""
 
     def part(records: Records) -> Part:
@@ -74,13 +116,17 @@ def gathered(numbered: Numbered, name: str, columns: Sequence[str]) -> Iterator[
         return Part(key, lambda: records, size, base)
 
     records, size, base = Records([[] for _ in columns]), 0, 0
-    for line, values in numbered:
+    for found in numbered:
+        if isinstance(found, Remark):
+            yield found
+            continue
+        line, values = found
         if size >= slicing.PART_BYTES:
             yield part(records)
             records, size, base = Records([[] for _ in columns]), 0, line - 1
         length = 0 if isinstance(values, Problem) else sum(len(value) for value in values if isinstance(value, str))
         if length > slicing.MAX_RECORD_BYTES:
-            raise BadRecordError(name, line, slicing.TOO_LONG, slicing.TOO_LONG_REMEDY)
+            values, length = TOO_LONG, 0
         records.add(line - base, values, columns)
         size += length + 1
     yield part(records)
@@ -95,3 +141,14 @@ class _Rewound:
     def read(self, size: int) -> bytes:
         data, self.head = self.head[:size], self.head[size:]
         return data + self.stream.read(size - len(data))
+
+
+class _CrAsLf:
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def read(self, size: int) -> bytes:
+        return self.stream.read(size).replace(b"\r", b"\n")
+
+    def seek(self, offset: int) -> None:
+        self.stream.seek(offset)

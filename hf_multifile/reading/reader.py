@@ -1,88 +1,208 @@
 """From a file to its parts: the codec and archive, the file format and the record shape, put together."""
 
-import contextlib
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import BinaryIO
+import sys
+import tarfile
+import threading
+import uuid
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, BinaryIO
 
+from hf_multifile.errors import BadFileError, BadRecordError, bad_file, damaged, fault_behind, printable
 from hf_multifile.options import ReadOptions
-from hf_multifile.reading import names, opening, slicing
-from hf_multifile.reading.files import File
+from hf_multifile.reading import archives, compression, names, slicing
+from hf_multifile.reading.files import File, member_name
 from hf_multifile.reading.formats import FORMATS, aligned, custom
-from hf_multifile.reading.parts import Input, Part
+from hf_multifile.reading.parts import Findings, Input, Part, Remark
 from hf_multifile.reading.shapes import RecordShape
 
+_MEMBER_DAMAGE = (*compression.DAMAGE, zipfile.BadZipFile, UnicodeDecodeError)
+_DAMAGE = (*_MEMBER_DAMAGE, tarfile.TarError)  # a member that breaks off means that its tar does
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_LFS_POINTER_BYTES = range(120, 200)
+_DEEPEST_ARCHIVE = 2
 
-@dataclass
+
 class PartReader:
     """Reads records of one shape from files of any format."""
 
-    options: ReadOptions
-    shape: RecordShape
+    def __init__(self, options: ReadOptions, shape: RecordShape) -> None:
+        self.options, self.shape = options, shape
+        self._reader_key = options.reader and (_unique_name(options.reader), options.reader_version)
 
     def settings(self) -> tuple:
         """Everything but the bytes that decides which parts a file gives. It stands in the keys of memos."""
         options = self.options
-        reader = options.reader and (getattr(options.reader, "__qualname__", ""), options.reader_version)
-        reading = (options.sample_by, options.delimiter, options.file_format, options.encoding)
-        return (*reading, reader, self.shape.columns, self.shape.is_pair, slicing.PART_BYTES)
+        reading = (options.sample_by, options.delimiter, options.file_format, options.encoding, self._reader_key)
+        later = () if options.field is None else (options.field,)
+        return (*reading, self.shape.columns, self.shape.is_pair, slicing.PART_BYTES, *later)
 
     def can_seek(self, file: File) -> bool:
         """Whether the parts of this file can be read independently of each other."""
+        as_stored = self._is_as_stored(file) and self.options.encoding == "utf-8"
+        return as_stored and file.has_ranges and FORMATS[self._format(file.name)].can_seek
+
+    def reads_in_order(self, file: File) -> bool:
+        return not (self._is_as_stored(file) and FORMATS[self._format(file.name)].is_columnar)
+
+    def reads_as_first_released(self, file: File, size: int) -> bool:
+        """Whether 0.1.0 read this file right for certain. It could miss damage in, or misread, all others."""
         kind, codec = names.format_and_codec(file.name)
-        as_stored = not codec and kind not in names.ARCHIVES and self.options.encoding == "utf-8"
-        return as_stored and not self.options.reader and FORMATS[self._format(file.name)].can_seek
+        plain = kind in ("text", "jsonl") and self._format(file.name) in ("text", "jsonl") and not self.shape.is_pair
+        return plain and (codec is None or (codec == "gz" and size > 0)) and size not in _LFS_POINTER_BYTES
 
     def read(
-        self, file: File, raw: BinaryIO, cuts: slicing.Boundary, left: list[str], only: int | None = None
-    ) -> Iterator[Part]:
-        """The parts of a file, or part `only` of one that `can_seek`. Every member gives at least one."""
-        with _naming_damage(file.name):
-            for member, stream in opening.streams(file, raw, any_extension=self.options.any_extension, left=left):
-                name, columns = file.member_name(member), self.shape.columns or ()
-                is_plain = not self.options.reader and self._format(name) == "text"
-                for part in self._parts(Input(stream, name, columns, self.options, cuts, only, stream is raw)):
-                    yield part._replace(name=name, member=member, is_plain=is_plain)
+        self, file: File, raw: BinaryIO, cuts: slicing.Boundary, halt: threading.Event, only: int | None = None
+    ) -> Findings:
+        """The parts of a file, or part `only` of one that `can_seek`; and remarks on it."""
 
-    def read_aligned(self, files: Sequence[File], raws: Sequence[BinaryIO], left: list[str]) -> Iterator[Part]:
+        def parts(member: str, opener: Callable[[], BinaryIO], pattern: str | None, in_tar: bool) -> Findings:
+            name, stream, kind = member_name(file.name, member), opener(), None
+            if only is None:
+                stream, kind = self._unwrapped(stream, name, halt)
+            if kind is None:
+                source = Input(stream, name, self.shape.columns or (), self.options, cuts, only, stream is raw)
+                for found in self._parts(source):
+                    if in_tar and isinstance(found, Part):
+                        found = found._replace(in_tar=True)
+                    yield found._replace(member=member) if member else found
+                return
+            if member.count("::") >= _DEEPEST_ARCHIVE:
+                raise BadFileError(name, "lies too deep in other archives", "Unpack the outer ones.")
+            for inner, open_inner in _chosen(stream, kind, name, pattern, self.options.any_extension):
+                inner = f"{member}::{inner}" if member else inner
+                if open_inner is None:
+                    yield Remark("left out", inner)
+                else:
+                    yield from self._judged(parts(inner, open_inner, None, in_tar or kind == "tar"), file, inner)
+
+        return self._judged(parts("", lambda: raw, file.members, False), file, "")
+
+    def read_aligned(self, files: Sequence[File], raws: Sequence[BinaryIO], halt: threading.Event) -> Findings:
         """The parts of a source file and the target file whose lines go with its lines."""
 
-        def lines(stream: BinaryIO, name: str) -> Iterator[str]:
-            with _naming_damage(name):
-                yield from slicing.lines_of(slicing.as_utf8(stream, self.options.encoding), name)
+        def lines(opener: Callable[[], BinaryIO], name: str) -> Iterator[str]:
+            stream = slicing.as_utf8(self._unwrapped(opener(), name, halt)[0], self.options.encoding)
+            yield from slicing.lines_of(stream, name)
 
         def members(file: File, raw: BinaryIO) -> Iterator[tuple[str, Iterator[str]]]:
-            with _naming_damage(file.name):
-                for member, stream in opening.streams(file, raw, any_extension=True, left=left, ordered=True):
-                    yield member, lines(stream, file.member_name(member))
+            stream, kind = self._unwrapped(raw, file.name, halt)
+            if kind is None:
+                yield "", slicing.lines_of(slicing.as_utf8(stream, self.options.encoding), file.name)
+                return
+            for member, opener in _chosen(stream, kind, file.name, file.members, True, ordered=True):
+                if opener is None:
+                    left_out.append(Remark("left out", member))
+                else:
+                    name = member_name(file.name, member)
+                    yield member, _naming_damage(lines(opener, name), name)
 
-        for source, target in itertools.zip_longest(*map(members, files, raws)):
-            if source is None or target is None:
-                raise ValueError(f"{files[0].label} and {files[1].label} must hold equally many files, but do not.")
-            sides = files[0].member_name(source[0]), files[1].member_name(target[0])
-            for part in aligned.parts(source[1], target[1], *sides):
-                yield part._replace(name=sides[0], member=source[0])
+        def parts() -> Findings:
+            sides = [_naming_damage(members(file, raw), file.name) for file, raw in zip(files, raws, strict=True)]
+            for source, target in itertools.zip_longest(*sides):
+                if source is None or target is None:
+                    cause = f"and {files[1].label} must hold equally many files, but do not"
+                    raise BadFileError(files[0].label, cause, "Give each source one target.")
+                pair = member_name(files[0].name, source[0]), member_name(files[1].name, target[0])
+                for found in aligned.parts(source[1], target[1], *pair):
+                    yield found._replace(member=source[0])
+            yield from left_out
+
+        left_out: list[Remark] = []
+        return self._judged(parts(), files[0], "")
+
+    def _judged(self, findings: Findings, file: File, member: str) -> Findings:
+        """Tells a bad file from a fault of the machine, and raises or remarks on it, as `on_bad_file` says."""
+        name = member_name(file.name, member)
+        try:
+            yield from _naming_damage(findings, name, _MEMBER_DAMAGE if member else _DAMAGE)
+        except (BadFileError, BadRecordError) as error:
+            if fault_behind(error) or (member and not error.file.startswith(name)):  # the archive itself is damaged
+                raise
+            line, cause = getattr(error, "line", 0), error.cause
+            if self.options.on_bad_file == "error":
+                raise error if member else bad_file(error.file, line, cause, error.remedy) from error.__cause__
+            if error.file != name:
+                line, cause = 0, f"cannot be used: {error.file}{f', line {line}:' if line else ''} {cause}"
+            yield Remark("bad file", member, cause, error.remedy, line)
+
+    def _unwrapped(self, stream: Any, name: str, halt: threading.Event) -> tuple[BinaryIO, str | None]:
+        """The decompressed stream, and the kind of archive that it is, if any."""
+        (kind, codec), head = names.format_and_codec(name), stream.peek(512)[:512]
+        if head.startswith(_LFS_POINTER) and b"\noid " in head and len(head) < 512:
+            raise BadFileError(name, "is a Git LFS pointer, not the data", "Fetch the file with `git lfs pull`.")
+        if codec and not (kind == "parquet" and head.startswith(b"PAR1")):  # Parquet is named for the codec inside it
+            if not head:
+                raise damaged(name, EOFError("it is empty, which a compressed file never is"))
+            stream = compression.decompressed(stream, codec, name, halt)
+            if kind is None:
+                head = stream.read(512)
+                stream.seek(0)
+        if kind is None and not self.options.reader and archives.is_tar(head):
+            kind = "tar"
+        return stream, kind if kind in names.ARCHIVES else None
+
+    def _is_as_stored(self, file: File) -> bool:
+        kind, codec = names.format_and_codec(file.name)
+        return not codec and kind not in names.ARCHIVES and not self.options.reader
 
     def _format(self, name: str) -> str:
         kind = self.options.file_format or names.format_and_codec(name)[0]
         headless = kind == "tsv" and not self.shape.columns
         return "text" if kind is None or kind in names.ARCHIVES or headless else kind
 
-    def _parts(self, source: Input) -> Iterator[Part]:
+    def _parts(self, source: Input) -> Findings:
         if self.options.reader:
             return custom.parts(source)
         read = FORMATS[self._format(source.name)].parts
         if read is None:
             return self.shape.plain(source)
         if not source.columns:
-            raise ValueError(f'{source.name} has named columns. Say which hold the pair, such as columns=("en", "de").')
+            remedy = 'Say which hold the pair, such as columns=("en", "de") or columns=(0, 1).'
+            raise ValueError(f"{printable(source.name)} has named columns. {remedy}")
         return read(source)
 
 
-@contextlib.contextmanager
-def _naming_damage(name: str) -> Iterator[None]:
+def _chosen(
+    stream: BinaryIO, kind: str, name: str, pattern: str | None, any_extension: bool, ordered: bool = False
+) -> Iterator[tuple[str, Callable[[], BinaryIO] | None]]:
+    """The wanted members, each with its opener; and, without one, those that a bare archive leaves out."""
+    seen, taken = [], 0
+    for member, opener in archives.zip_members(stream) if kind == "zip" else archives.tar_members(stream, ordered):
+        if names.is_hidden(member, pattern or ""):
+            continue
+        seen.append(member)
+        if pattern is None and not names.is_data(member, any_extension):
+            yield member, None
+        elif pattern is None or names.member_matches(member, pattern):
+            taken += 1
+            yield member, opener
+    if not taken:
+        cause = f"matches no data among {seen[:10]}"
+        raise BadFileError(member_name(name, pattern or ""), cause, f'Name members as "{name}::pattern".')
+
+
+def _naming_damage(items: Iterator[Any], name: str, kinds: tuple[type[Exception], ...] = _DAMAGE) -> Iterator[Any]:
+    """Turns what libraries raise into a bad file of this name, or into the fault of the machine that is behind it."""
     try:
-        yield
-    except opening.DAMAGE as error:
-        raise OSError(f"{name} cannot be read to its end ({error}). Fetch it again, or leave it out.") from error
+        yield from items
+    except kinds as error:
+        if (fault := fault_behind(error)) is None:
+            if isinstance(error, BadFileError):
+                raise
+            raise damaged(name, error) from error
+        failure = fault
+    else:
+        return
+    if isinstance(failure, OSError) and failure.errno and not failure.filename:
+        failure.filename = name
+    raise failure
+
+
+def _unique_name(reader: Callable[..., Any]) -> str:
+    """A lambda, closure, partial or object has none. Its files are read every time, and found by their records."""
+    module, name = getattr(reader, "__module__", ""), getattr(reader, "__qualname__", "")
+    named = functools.reduce(lambda owner, key: getattr(owner, key, None), name.split("."), sys.modules.get(module))
+    return f"{module}.{name}" if named is reader else uuid.uuid4().hex

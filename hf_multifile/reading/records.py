@@ -1,12 +1,13 @@
 """Records: picking their columns, checking their text, and counting those that are left out."""
 
+import itertools
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from hf_multifile.errors import SKIP_REMEDY
-from hf_multifile.reading.slicing import ENCODING_REMEDY
+from hf_multifile.reading import slicing
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,10 @@ class Problem:
 
 SIDES = ("source", "target")
 Values = Sequence[Any] | Problem
-UNDECODABLE = Problem("the text holds undecodable bytes or a lone surrogate", f"{ENCODING_REMEDY} {SKIP_REMEDY}")
+UNDECODABLE = Problem(
+    "the text holds undecodable bytes or a lone surrogate", f"{slicing.ENCODING_REMEDY} {SKIP_REMEDY}"
+)
+TOO_LONG = Problem(slicing.TOO_LONG, f"{slicing.TOO_LONG_REMEDY} {SKIP_REMEDY}")
 
 
 @dataclass
@@ -29,14 +33,13 @@ class Records:
     columns: list[list[str]]
     lines: array = field(default_factory=lambda: array("I"))  # 1-based, from the part's start
     bad: int = 0
-    first_bad: tuple[int, str, str] | None = None  # line, cause, remedy
+    first_bad: tuple[int, str, str] | None = None  # line, cause, remedy; with `bad` 0 it is the whole file's
     blank: int = 0  # pairs left out for a blank side
 
     def add(self, line: int, values: Values, names: Sequence[str]) -> None:
         problem = values if isinstance(values, Problem) else _problem(values, names)
         if problem:
-            self.bad += 1
-            self.first_bad = self.first_bad or (line, problem.cause, problem.remedy)
+            self.reject(line, problem)
         elif not isinstance(values, Problem):
             if any(not value or value.isspace() for value in values):
                 self.blank += len(values) > 1
@@ -44,6 +47,16 @@ class Records:
             self.lines.append(line)
             for column, value in zip(self.columns, values, strict=True):
                 column.append(value)
+
+    def reject(self, line: int, problem: Problem) -> None:
+        self.bad += 1
+        if self.first_bad is None or line < self.first_bad[0]:
+            self.first_bad = (line, problem.cause, problem.remedy)
+
+    def remove(self, index: int) -> None:
+        del self.lines[index]
+        for column in self.columns:
+            del column[index]
 
 
 def first_undecodable(text: str) -> int | None:
@@ -57,15 +70,28 @@ def first_undecodable(text: str) -> int | None:
 
 def _problem(values: Sequence[Any], names: Sequence[str]) -> Problem | None:
     if len(values) != len(names):
-        return Problem(f"it has {len(values)} column(s), not {len(names)}")
+        remedy = f"To take the first two, pass columns=(0, 1). {SKIP_REMEDY}" if len(values) > 2 else SKIP_REMEDY
+        return Problem(f"it has {len(values)} column(s), not {len(names)}", remedy)
     for name, value in zip(names, values, strict=True):
         if value is None:
             return Problem(f'"{name}" is null')
         if not isinstance(value, str):
-            return Problem(f'"{name}" is {type(value).__name__} {value!r:.40}, not text')
-        if first_undecodable(value) is not None:
-            return UNDECODABLE
+            return Problem(f'"{name}" is {type(value).__name__} {_short(value)}, not text')
+        if (at := first_undecodable(value)) is not None:
+            return UNDECODABLE if "\udc80" <= value[at] <= "\udcff" else Problem("the text holds a lone surrogate")
     return None
+
+
+def _short(value: Any) -> str:
+    try:
+        return repr(value)[:40]
+    except RecursionError:
+        return "..."
+
+
+def positions(columns: Sequence[Any]) -> list[int] | None:
+    """The columns as positions, if all of them are numbers. Flags give them as strings."""
+    return [int(column) for column in columns] if columns and all(str(c).isdecimal() for c in columns) else None
 
 
 def fold(name: Any) -> str:
@@ -80,33 +106,39 @@ def find_column(record: Any, name: str) -> list[str] | None:
         return [name]
     if keys := [key for key in record if fold(key) == fold(name)]:
         return keys if len(keys) == 1 else None
-    head, dot, rest = name.partition(".")
+    head, dot, rest = str(name).partition(".")
     outer = find_column(record, head) if dot else None
     inner = find_column(record[outer[0]], rest) if outer else None
     return outer + inner if outer and inner else None
 
 
-def _column_names(record: Mapping) -> list[str]:
-    return [
-        name
-        for key, value in record.items()
-        for name in ([f"{key}.{n}" for n in _column_names(value)] if isinstance(value, Mapping) else [str(key)])
-    ]
+def _column_names(record: Mapping, depth: int = 8) -> Iterator[str]:
+    for key, value in record.items():
+        if isinstance(value, Mapping) and depth:
+            yield from (f"{key}.{name}" for name in _column_names(value, depth - 1))
+        else:
+            yield str(key)
 
 
 def missing_column(name: str, found: Mapping) -> Problem:
-    cause = f'no single column is named "{name}" among {_column_names(found)[:30]!r:.600}'
-    return Problem(cause, "Name the right one with text_column= (columns= for pairs).")
+    cause = f'no single column is named "{name}" among {list(itertools.islice(_column_names(found), 30))!r:.600}'
+    remedy = "Name the right one with text_column= (columns= for pairs)."
+    if lists := [key for key, value in found.items() if isinstance(value, list)]:
+        key = max(lists, key=lambda key: (any(isinstance(item, dict) for item in found[key][:1]), len(found[key])))
+        remedy += f' If a .json file has its records under a key, pass that, as in field="{key!s:.40}".'
+    return Problem(cause, remedy)
 
 
 def pick(record: Any, names: Sequence[str]) -> Values:
-    """The wanted columns of a record: a str, a tuple in column order, or a dict."""
+    """The wanted columns of a record: a str, a tuple in column order, a dict, or a list if they go by position."""
     if isinstance(record, str):
         return (record,)
-    if isinstance(record, tuple):
-        return record
     if not isinstance(record, Mapping):
-        return Problem(f"the record is {record!r:.40}, not an object or a text")
+        if isinstance(record, list | tuple) and (places := positions(names)):
+            return at_positions(record, places)
+        if isinstance(record, tuple):
+            return record
+        return Problem(f"the record is {_short(record)}, not an object or a text")
     values = []
     for name in names:
         if (keys := find_column(record, name)) is None:
@@ -117,3 +149,9 @@ def pick(record: Any, names: Sequence[str]) -> Values:
             value = value[key]
         values.append(value)
     return values
+
+
+def at_positions(cells: Sequence[Any], places: Sequence[int]) -> Values:
+    if len(cells) <= max(places):
+        return Problem(f"it has {len(cells)} column(s), so none at position {max(places)}")
+    return [cells[at] for at in places]

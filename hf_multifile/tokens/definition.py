@@ -28,11 +28,16 @@ _INCIDENTAL = re.compile(r"cache|file|path|pad|truncat|warn|init_|trie|in_target
 
 def load(tokenizer: Any) -> Any:
     if not isinstance(tokenizer, str | os.PathLike):
-        if not hasattr(tokenizer, "get_added_vocab"):
+        if not hasattr(tokenizer, "convert_ids_to_tokens"):
             raise TypeError(
                 f"tokenizer must be a transformers tokenizer, a name or a folder, but is {tokenizer!r:.80}."
             )
         return tokenizer
+    if os.path.isfile(tokenizer) and (path := os.fspath(tokenizer)).endswith(".json"):
+        raise ValueError(
+            f"{path!r} does not say which token is EOS. Pass its folder, if that has a tokenizer_config.json; or else "
+            f'transformers.PreTrainedTokenizerFast(tokenizer_file={path!r}, eos_token="...").'
+        )
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(tokenizer)
@@ -60,14 +65,33 @@ class Definition:
         return hasattr(self.tokenizer, "backend_tokenizer")
 
     @property
+    def is_mistral_common(self) -> bool:
+        return not hasattr(self.tokenizer, "get_added_vocab")
+
+    @property
+    def is_sentencepiece(self) -> bool:
+        """Whether its vocabulary has that library's mark for a space."""
+        if self.is_fast:
+            return self.tokenizer.backend_tokenizer.token_to_id("▁") is not None
+        return "▁" in self.tokenizer.get_vocab()
+
+    @property
     def name(self) -> str:
         return self.tokenizer.name_or_path or type(self.tokenizer).__name__
 
     def call(self, texts: list[str], special: bool = False) -> list[list[int]]:
         """The ids that every engine must match."""
-        quiet = {"return_attention_mask": False, "return_token_type_ids": False, "verbose": False}
-        given = {"text_target" if self.target else "text": texts}
-        return self.tokenizer(**given, add_special_tokens=special, **quiet)["input_ids"]
+        quiet = {"return_attention_mask": False, "verbose": False}
+        if self.is_mistral_common:  # it takes no other option, and has no target mode
+            return self.tokenizer(texts, add_special_tokens=special, **quiet)["input_ids"]
+        given = {"text_target" if self.target else "text": texts, "return_token_type_ids": False}
+        try:
+            return self.tokenizer(**given, add_special_tokens=special, **quiet)["input_ids"]
+        except KeyError as error:
+            if self.target and hasattr(self.tokenizer, "tgt_lang") and error.args == (self.tokenizer.tgt_lang,):
+                cause = f"The tokenizer's tgt_lang is {self.tokenizer.tgt_lang!r}, which is none of its languages"
+                raise ValueError(f'{cause}. Set that of the targets, as in tokenizer.tgt_lang = "de".') from error
+            raise
 
     @cached_property
     def backend(self) -> Backend:
@@ -85,6 +109,8 @@ class Definition:
             )
         if self.is_fast:
             steps, model = self.backend
+        elif self.is_mistral_common:
+            steps, model = {}, repr(sorted(tokenizer.get_vocab().items()))
         else:
             steps, model = {}, repr(_state([tokenizer.get_vocab(), tokenizer.added_tokens_decoder, tokenizer]))
         languages = [str(getattr(tokenizer, name, None)) for name in ("src_lang", "tgt_lang")]
@@ -131,4 +157,5 @@ class Specials:
         eos, pad = tokenizer.eos_token_id, tokenizer.pad_token_id
         prefix, suffix = tuple(wrapped[: starts[0]]), tuple(wrapped[starts[0] + len(bare) :])
         pad = (eos or 0) if pad is None else pad
-        return cls(prefix, suffix, eos, tokenizer.sep_token_id, tokenizer.mask_token_id, pad, len(tokenizer))
+        sep, mask = (getattr(tokenizer, name, None) for name in ("sep_token_id", "mask_token_id"))
+        return cls(prefix, suffix, eos, sep, mask, pad, len(tokenizer))

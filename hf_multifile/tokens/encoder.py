@@ -1,8 +1,8 @@
 """Exact ids in bounded memory, by cutting long documents into segments.
 
 Tokenizing a text whole takes about 150 times its size in memory, and cutting it at line ends changes the ids. So a cut
-falls after a letter or digit and before whitespace or CJK punctuation. With L and R the 64 characters on each side,
-it is accepted only if enc(L + R) extends enc(L). What follows is encoded behind L, whose ids are then dropped.
+falls at the edge of a word. With L and R the 64 characters on each side, it is accepted only if enc(L + R) extends
+enc(L). What follows is encoded behind L, whose ids are then dropped.
 """
 
 import bisect
@@ -18,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_multifile.reading.slicing import MAX_STRETCH
+from hf_multifile.tokens.cuts import FIRST_CHOICE, Seams, second_choice
 from hf_multifile.tokens.definition import Definition
 from hf_multifile.tokens.engines import choose_engine
 from hf_multifile.tokens.engines.base import Engine
@@ -29,12 +30,11 @@ SEGMENT_CHARS = 32 << 10
 CONTEXT = 64
 _TRIES = 64
 _TEXT_OVERHEAD = 32  # an engine's memory for one more text, in characters
-_CANDIDATE = re.compile(r"(?<=[^\W_])(?:[ \t\n，。、；：！？]|\r\n)")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class NoSafeCut(Exception):
-    """Its arguments are the text's index and the offset in it from which there is no safe cut."""
+    """Its argument maps the index of each text that has none to the offset from which it has none."""
 
 
 class _Segment(NamedTuple):
@@ -55,6 +55,14 @@ def context_of(before: str) -> str:
     return _clean(before[-CONTEXT:])
 
 
+def _windows(text: str) -> list[tuple[int, int]]:
+    return [(start, start + SEGMENT_CHARS) for start in range(SEGMENT_CHARS, len(text), SEGMENT_CHARS)]
+
+
+def _sides(text: str, at: int) -> tuple[str, str]:
+    return text[max(at - CONTEXT, 0) : at], text[at : at + CONTEXT]
+
+
 def _are_safe(encode: Callable[[list[str]], Ragged], sides: list[tuple[str, str]]) -> list[bool]:
     ids, counts = encode([text for left, right in sides for text in (left, left + right)])
     data, ends = ids.tobytes(), (ids.itemsize * np.cumsum(counts)).tolist()
@@ -67,6 +75,7 @@ class Encoder:
 
     def __init__(self, definition: Definition, workers: int, lock: threading.Lock, stop: threading.Event) -> None:
         self.reference, self.stop = Reference(definition, workers, lock), stop
+        self.seams = Seams(definition, lock)
         self._engine: Engine | None = None
         self._loading = threading.Lock()
 
@@ -86,6 +95,7 @@ class Encoder:
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
         queue: list[str] = []  # a long text stands here once for each of its segments, and is sliced a batch at a time
         segments: list[_Segment] = []
+        uncut: dict[int, int] = {}
         spread, done = np.ones(len(texts), np.int64), 0
         for index in sorted({*np.flatnonzero(lengths > SEGMENT_CHARS).tolist(), *contexts}):
             queue += texts[done:index]
@@ -93,11 +103,13 @@ class Encoder:
             bounds = [0, *self._cuts(text), len(text)]
             for start, stop in itertools.pairwise(bounds):
                 if stop - start > MAX_STRETCH + 2 * SEGMENT_CHARS:
-                    raise NoSafeCut(index, start)
+                    uncut.setdefault(index, start)
                 left = text[max(start - CONTEXT, 0) : start] if start else contexts.get(index, "")
                 segments.append(_Segment(len(queue), start, stop, left))
                 queue.append(text)
             spread[index] = len(bounds) - 1
+        if uncut:
+            raise NoSafeCut(uncut)
         if not segments:
             return self._batched(texts, lengths, segments)
         queue += texts[done:]
@@ -106,31 +118,48 @@ class Encoder:
         ids, counts = self._batched(queue, lengths, segments)
         return ids, np.add.reduceat(counts, np.cumsum(spread) - spread)
 
-    def find_cut(self, text: str, start: int) -> int | None:
+    def find_cut(self, text: str, start: int, second: bool = False) -> int | None:
         """The first safe cut at or after `start` in a file's text. It depends on L and R alone."""
-        candidates = (match.start() for match in _CANDIDATE.finditer(text, start, len(text) - CONTEXT - 4))
+        places = second_choice() if second else FIRST_CHOICE
+        candidates = (match.start() for match in places.finditer(text, start, len(text) - CONTEXT - 4))
         size = 1
         while cuts := list(itertools.islice(candidates, size)):
             sides = [(context_of(text[max(at - CONTEXT, 0) : at]), _clean(text[at : at + CONTEXT])) for at in cuts]
-            if safe := list(itertools.compress(cuts, _are_safe(self.reference.encode, sides))):
-                return safe[0]
+            for at, side in itertools.compress(zip(cuts, sides, strict=True), _are_safe(self.reference.encode, sides)):
+                if self.seams.is_open(*side):
+                    return at
             size = min(size * 8, 4096)
         return None
 
+    def was_cut_in_a_token(self, text: str) -> bool:
+        """Whether version 0.1.0, which did not look at the vocabulary, could give this text wrong ids."""
+        if len(text) <= SEGMENT_CHARS or not re.search("[，。、；：！？]", text):
+            return False
+        cuts = self._first_cuts(text, _windows(text), FIRST_CHOICE, lambda left, right: True)
+        return not all(self.seams.is_open(*_sides(text, at)) for at in cuts)
+
     def _cuts(self, text: str) -> list[int]:
-        """A safe cut in about every SEGMENT_CHARS that has one. All of them are checked in one call."""
+        """A safe cut in about every SEGMENT_CHARS that has one."""
+        cuts = self._first_cuts(text, _windows(text), FIRST_CHOICE, self.seams.is_open)
+        taken = {at // SEGMENT_CHARS for at in cuts}
+        if bare := [window for window in _windows(text) if window[0] // SEGMENT_CHARS not in taken]:
+            cuts += self._first_cuts(text, bare, second_choice(), self.seams.is_open)
+        return sorted(cuts)
+
+    def _first_cuts(
+        self, text: str, windows: list[tuple[int, int]], places: re.Pattern[str], is_open: Callable[[str, str], bool]
+    ) -> list[int]:
+        """The first of these places in each window that is safe. All windows are checked in one call."""
         cuts: list[int] = []
-        pending = [(start, start + SEGMENT_CHARS) for start in range(SEGMENT_CHARS, len(text), SEGMENT_CHARS)]
         for _ in range(_TRIES):
-            found = [(match.start(), stop) for at, stop in pending if (match := _CANDIDATE.search(text, at, stop))]
+            found = [(match.start(), stop) for at, stop in windows if (match := places.search(text, at, stop))]
             if not found:
                 break
-            safe = _are_safe(
-                self._encode, [(text[max(at - CONTEXT, 0) : at], text[at : at + CONTEXT]) for at, _ in found]
-            )
+            sides = [_sides(text, at) for at, _ in found]
+            safe = [good and is_open(*side) for good, side in zip(_are_safe(self._encode, sides), sides, strict=True)]
             cuts += [at for (at, _), good in zip(found, safe, strict=True) if good]
-            pending = [(at + 1, stop) for (at, stop), good in zip(found, safe, strict=True) if not good]
-        return sorted(cuts)
+            windows = [(at + 1, stop) for (at, stop), good in zip(found, safe, strict=True) if not good]
+        return cuts
 
     def _batched(self, queue: list[str], lengths: np.ndarray, segments: list[_Segment]) -> Ragged:
         def work(batch: range) -> Ragged:

@@ -51,6 +51,36 @@ with pytest.raises(BadRecordError, match="long.jsonl, line 2: .* cut safely"):
 """
 
 
+PARQUET = """
+import re, pyarrow as pa, pyarrow.parquet as pq
+from helpers import number_tokenizer, write
+from hf_multifile import MultiFileDataset
+from hf_multifile.cache.tokenizing import PieceMaker
+
+def megabytes(name):
+    return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1]) >> 10
+
+schema = pa.schema({"text": pa.string()})
+with pq.ParquetWriter("long.parquet", schema) as writer:
+    for group in range(30):
+        writer.write_table(pa.table({"text": [f"{group} {row} " + "5 " * 750_000 for row in range(10)]}))
+shared = pa.DictionaryArray.from_arrays([0] * 256, ["5 " * 2_000_000])
+pq.write_table(pa.table({"text": shared}), "shared.parquet", compression="zstd", store_schema=False)
+
+texts = PieceMaker._texts
+PieceMaker._texts = lambda *args: [text[:9] for text in texts(*args)]  # reading is under test, and takes far less time
+before = megabytes("VmRSS")
+open("/proc/self/clear_refs", "w").write("5")
+for name, documents in ("long.parquet", 300), ("shared.parquet", 256):
+    assert MultiFileDataset(name, number_tokenizer(), 2).report.documents == documents
+assert megabytes("VmHWM") - before < 300
+"""
+
+
+def test_long_values_in_parquet_are_not_all_held():
+    forked(write("script.py", PARQUET))
+
+
 def test_2000_files_under_128_descriptors():
     python(write("script.py", MANY_FILES))
 

@@ -1,93 +1,17 @@
-import bz2
 import codecs
-import csv
 import gzip
 import io
 import json
-import lzma
-import tarfile
-import zipfile
 
 import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from helpers import documents, jsonl, rows, text, write
-from transformers import ByT5Tokenizer
+from samples import CODECS, DOCUMENTS, FORMATS, TEXT_FORMATS, TEXTS, read, tar, texts, zipped
 
 from hf_multifile import BadRecordError, MultiFileDataset
 from hf_multifile.reading import slicing
-from hf_multifile.reading.opening import zstd
-
-DOCUMENTS = documents(300)
-TEXTS = list(map(text, DOCUMENTS))
-CODECS = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".XZ": lzma.compress, ".zst": zstd.compress}
-
-
-def separated(table, delimiter=","):
-    out = io.StringIO()
-    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows(table)
-    return out.getvalue()
-
-
-def columnar(writer, table):
-    out = io.BytesIO()
-    with writer(out, table.schema) as file:
-        for batch in table.to_batches(70):
-            file.write_batch(batch)
-    return out.getvalue()
-
-
-def tar(members):
-    out = io.BytesIO()
-    with tarfile.open(fileobj=out, mode="w") as archive:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return out.getvalue()
-
-
-def zipped(members):
-    out = io.BytesIO()
-    with zipfile.ZipFile(out, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, data in members.items():
-            archive.writestr(name, data)
-    return out.getvalue()
-
-
-TABLE = [["id", " Text "], *enumerate(TEXTS)]
-ARROW = pa.table({"id": range(len(TEXTS)), "TEXT": TEXTS})
-TEXT_FORMATS = {
-    "a.txt": "\n".join(TEXTS) + "\n",
-    "a.JSONL": jsonl(TEXTS),
-    "lines.json": jsonl(TEXTS),
-    "array.json": json.dumps([{"text": item, "n": 1} for item in TEXTS], indent=1),
-    "strings.json": json.dumps(TEXTS),
-    "comma.csv": separated(TABLE),
-    "semicolon.csv": separated(TABLE, ";"),
-    "tab.CSV": separated(TABLE, "\t"),
-    "titled.csv": "Export of Monday\n\n" + separated([*TABLE[:9], ["", ""], [], *TABLE[9:]]),
-    "a.tsv": separated(TABLE, "\t"),
-}
-MEMBERS = {"d/p10.jsonl.gz": gzip.compress(jsonl(TEXTS[100:]).encode()), "d/p2.txt": "\n".join(TEXTS[:100]).encode()}
-EXTRAS = {"README.md": b"5", "__MACOSX/d/._p2.txt": b"\0"}
-FORMATS = {name: content.encode() for name, content in TEXT_FORMATS.items()} | {
-    "a.parquet": columnar(pq.ParquetWriter, ARROW),
-    "file.arrow": columnar(pa.ipc.new_file, ARROW),
-    "stream.arrow": columnar(pa.ipc.new_stream, ARROW),
-    "a.tar": tar(MEMBERS | EXTRAS),
-    "a.zip": zipped(MEMBERS | EXTRAS),
-}
-
-
-def read(path, tok, **options):
-    return MultiFileDataset(path, tok, 5000, chunking="split", add_eos=False, **options)
-
-
-def texts(path, **options):
-    """The documents' exact text, through a pure-Python tokenizer of bytes."""
-    return [bytes(id_ - 3 for id_ in row[:-1]).decode() for row in rows(read(path, ByT5Tokenizer(), **options))]
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -144,10 +68,9 @@ def test_a_space_after_the_separator_is_text_unless_the_header_has_one_too():
     assert texts(write("b.csv", "id,text\n1, a\n")) == [" a"]
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.JSONL", "comma.csv", "a.tsv"])
-def test_cr_line_ends_are_named(name, tok):
-    with pytest.raises(BadRecordError, match="CR alone"):
-        len(read(write(name, TEXT_FORMATS[name].replace("\n", "\r")), tok))
+@pytest.mark.parametrize("name", TEXT_FORMATS)
+def test_cr_line_ends(name, tok, tiny_pieces):
+    assert rows(read(write(name, TEXT_FORMATS[name].replace("\n", "\r")), tok)) == DOCUMENTS
 
 
 def test_nested_columns_and_differing_metadata(tok):
@@ -257,15 +180,18 @@ def test_members_by_pattern(name, pack, tok):
         len(read(f"{name}::dev*", tok))
 
 
-def test_a_custom_reader_and_its_version(tok):
-    def reader(file, name):
-        first, second, third = file.read().decode().split("|")
-        yield from (first, (second,), {"Text": third + extra})
+ENDING = {"text": ""}
 
+
+def reader(file, name):
+    first, second, third = file.read().decode().split("|")
+    yield from (first, (second,), {"Text": third + ENDING["text"]})
+
+
+def test_a_custom_reader_and_its_version(tok, monkeypatch):
     write("a.bar.gz", gzip.compress(b"5|6|7"))
-    extra = ""
     assert rows(read("a.bar.gz", tok, reader=reader, reader_version=1)) == [[5], [6], [7]]
-    extra = " 8"
+    monkeypatch.setitem(ENDING, "text", " 8")
     assert rows(read("a.bar.gz", tok, reader=reader, reader_version=1)) == [[5], [6], [7]]
     assert rows(read("a.bar.gz", tok, reader=reader, reader_version=2)) == [[5], [6], [7, 8]]
     with pytest.raises(BadRecordError, match="b.bar, line 1: the reader raised"):
@@ -278,7 +204,7 @@ def test_file_format_overrides_the_extension(tok):
 
 def test_empty_files(tok):
     for name in ("e.txt", "e.jsonl", "e.csv", "e.json", "e.txt.gz"):
-        write(name, "" if name.endswith("gz") else "\n")
+        write(name, gzip.compress(b"") if name.endswith("gz") else "\n")
     with pytest.raises(ValueError, match="corpus is empty: its 5 file"):
         len(read("e.*", tok))
     assert rows(read(["e.*", write("good.txt", "5")], tok)) == [[5]]

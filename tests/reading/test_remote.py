@@ -3,10 +3,14 @@ import threading
 
 import fsspec
 import pytest
-from helpers import documents, jsonl, rows
+from helpers import documents, jsonl, rows, write
+from pyftpdlib.authorizers import DummyAuthorizer
+from pyftpdlib.handlers import FTPHandler
+from pyftpdlib.servers import FTPServer
 from werkzeug.serving import make_server
 
 from hf_multifile import MultiFileDataset
+from hf_multifile.reading import slicing
 
 DOCUMENTS = documents(60)
 
@@ -17,12 +21,13 @@ class Store:
     def __init__(self):
         from moto.server import DomainDispatcherApplication, create_backend_app
 
-        self.app, self.downloads, self.drops = DomainDispatcherApplication(create_backend_app), 0, False
+        self.app, self.drops = DomainDispatcherApplication(create_backend_app), False
+        self.downloads = self.sent = 0
 
     def __call__(self, environ, start_response):
         body = b"".join(self.app(environ, start_response))
         if environ["REQUEST_METHOD"] == "GET" and ".jsonl" in environ["PATH_INFO"]:
-            self.downloads += 1
+            self.downloads, self.sent = self.downloads + 1, self.sent + len(body)
             if self.drops:
                 return [body[: len(body) // 2]]
         return [body]
@@ -77,3 +82,28 @@ def test_a_store_that_ends_early_without_an_error(tok, monkeypatch):
         with pytest.raises(OSError, match="ended at byte 6 of 9"):
             len(read("memory://short/a.txt", tok))
     assert rows(read("memory://short/*.txt", tok)) == [[5], [6], [7]]
+
+
+def test_a_big_file_is_downloaded_once(s3, tok, monkeypatch):
+    monkeypatch.setattr(slicing, "PART_BYTES", 1 << 20)
+    data = (b'{"text": "5", "padding": "%s"}\n' % (b"x" * 1000)) * 5000
+    s3.files.pipe("bucket/big.jsonl", data)
+    assert len(read("s3://bucket/big.jsonl", tok, s3.options)) == 5000
+    assert len(data) <= s3.sent <= 1.2 * len(data)
+
+
+def test_a_store_whose_host_is_part_of_the_address(tok, tmp_path):
+    write(tmp_path / "ftp/c/p2.jsonl", jsonl(DOCUMENTS[:30]))
+    write(tmp_path / "ftp/c/p10.jsonl", jsonl(DOCUMENTS[30:]))
+    users = DummyAuthorizer()
+    users.add_user("me", "SECRET", str(tmp_path / "ftp"))
+    server = FTPServer(("127.0.0.1", 0), type("Handler", (FTPHandler,), {"authorizer": users}))
+    host = f"127.0.0.1:{server.address[1]}"
+    threading.Thread(target=server.serve_forever, kwargs={"timeout": 0.05, "handle_exit": False}, daemon=True).start()
+    try:
+        for path, tokenized in ("c/*.jsonl", 2), ("c", 0):
+            dataset = read(f"ftp://me:SECRET@{host}/{path}", tok)
+            assert (rows(dataset), dataset.report.files_tokenized) == (DOCUMENTS, tokenized)
+            assert dataset.files == [f"ftp://{host}/c/p2.jsonl", f"ftp://{host}/c/p10.jsonl"]
+    finally:
+        server.close_all()

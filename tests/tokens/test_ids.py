@@ -3,6 +3,7 @@ import contextlib
 import copy
 import glob
 import gzip
+import importlib.resources
 import itertools
 import os
 import random
@@ -12,10 +13,13 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import sentencepiece
+import transformers
 from helpers import BERT, GPT2, T5, SlowTokenizer, documents, jsonl, number_tokenizer, real_tokenizer, rows, text, write
 
-from hf_multifile import BadRecordError, MultiFileDataset, tokenizer_from_vocab
-from hf_multifile.tokens import ragged
+from hf_multifile import BadRecordError, MultiFileDataset, MultiFilePairDataset, tokenizer_from_vocab
+from hf_multifile.reading import slicing
+from hf_multifile.tokens import encoder, ragged
 from hf_multifile.tokens.definition import Definition
 from hf_multifile.tokens.encoder import Encoder
 from hf_multifile.tokens.engines import bpe
@@ -98,10 +102,48 @@ def test_added_tokens(name, added, tiny_pieces):
 def test_the_word_engine_on_a_sweep_of_code_points(name):
     points = [*range(0x3100), *range(0xFB00, 0x10000), *range(0x3100, 0xD800, 37), *range(0x10000, sys.maxunicode, 499)]
     texts = [f"{c}a {c} b{c}\n{c}c{c},{c}" for c in map(chr, points)]
-    encoder = Encoder(Definition(real_tokenizer(name)), 1, threading.Lock(), threading.Event())
+    coder = Encoder(Definition(real_tokenizer(name)), 1, threading.Lock(), threading.Event())
     expected = ragged.flatten(real_tokenizer(name)(texts, add_special_tokens=False)["input_ids"])
-    assert ragged.equal(encoder.encode(texts, {}), expected)
-    assert encoder.engine.name == "words"
+    assert ragged.equal(coder.encode(texts, {}), expected)
+    assert coder.engine.name == "words"
+
+
+@pytest.mark.parametrize("name", [T5, "FacebookAI/xlm-roberta-base"])
+def test_no_cut_falls_where_a_token_could_lie(name, tiny_pieces):
+    tokenizer = real_tokenizer(name)
+    texts = [f"{'word ' * n}{a}：{'0' * zeros}" for n in (18, 80) for a in (100, 10, 7) for zeros in (64, 65, 70, 71)]
+    for at, item in enumerate(texts):
+        write(f"{at}.txt", item)
+    assert own_ids("*", tokenizer, sample_by="document")[0] == tokenizer(texts)["input_ids"]
+
+
+LISTS = [
+    "བོད་ཡིག།\n",
+    "https://example.org/a/\n",
+    "a/\r\n\r\n",
+    "ดี\n",
+    "हिन्दी ",
+    "12;345;",
+    "中文，没有空格。",
+    "==\n",
+    "ភាសាខ្មែរ។",
+]
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_lists_and_scripts_without_spaces(name, monkeypatch):
+    """A stretch of 2,000 characters stands for one of 2 Mi."""
+    monkeypatch.setattr(slicing, "PART_BYTES", 9000)
+    monkeypatch.setattr(slicing, "MAX_STRETCH", 4096)
+    monkeypatch.setattr(encoder, "MAX_STRETCH", 2000)
+    monkeypatch.setattr(encoder, "SEGMENT_CHARS", 500)
+    units = LISTS[:-1] if name == T5 else LISTS  # to T5, all of the Khmer is one unknown token
+    tokenizer, texts = real_tokenizer(name), [unit * (16_000 // len(unit)) for unit in units]
+    for at, item in enumerate(texts):
+        write(f"a{at}.txt", item)
+        write(f"b{at}.txt.gz", gzip.compress(item.encode()))
+    expected = tokenizer([item.replace("\r\n", "\n") for item in texts * 2])["input_ids"]
+    assert own_ids("*", tokenizer, sample_by="document")[0] == expected
 
 
 def test_merges_with_quotes_and_backslashes_reach_the_engine_whole():
@@ -173,6 +215,28 @@ def test_dropout_is_refused():
 def test_a_tokenizer_by_folder(tok):
     tok.save_pretrained("tok")
     assert own_ids(write("a.txt", "5 6"), "tok")[0] == [[5, 6]]
+
+
+def test_a_tokenizer_json_is_answered_with_the_line_that_loads_it(tok):
+    tok.save_pretrained("tok")
+    with pytest.raises(ValueError, match=r"PreTrainedTokenizerFast\(tokenizer_file='tok/tokenizer.json', eos_token="):
+        own_ids(write("a.txt", "5 6"), "tok/tokenizer.json")
+
+
+@pytest.mark.parametrize("model", ["tokenizer.model.v1", "tekken_240911.json"])
+def test_mistral_commons_tokenizers(model, tiny_pieces):
+    tokenizer = transformers.MistralCommonBackend(importlib.resources.files("mistral_common") / "data" / model)
+    item = awkward_text(random.Random(0), 300)
+    assert own_ids(write("a.txt", item), tokenizer, sample_by="document")[0] == [tokenizer(item)["input_ids"]]
+    pairs = MultiFilePairDataset(write("a.tsv", "Go.\tGeh."), tokenizer, 9)
+    assert rows(pairs) + rows(pairs, "labels") == tokenizer(["Go.", "Geh."])["input_ids"]
+
+
+def test_pairs_without_a_target_language():
+    sentencepiece.SentencePieceTrainer.train(input=write("a.tsv", "a b\tc"), model_prefix="m", model_type="char")
+    vocabulary = write("vocab.json", '{"<s>": 0, "<pad>": 1, "</s>": 2, "<unk>": 3, "▁": 4, "a": 5}')
+    with pytest.raises(ValueError, match="tgt_lang is None"):
+        len(MultiFilePairDataset("a.tsv", transformers.M2M100Tokenizer(vocabulary, "m.model"), 9))
 
 
 def test_tokenizer_from_vocab():

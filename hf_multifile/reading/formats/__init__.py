@@ -1,24 +1,25 @@
 """File formats: from the bytes of one file to its parts."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from hf_multifile.reading.formats import columnar, json_records, separated
-from hf_multifile.reading.parts import Input, Part
+from hf_multifile.reading.parts import Findings, Input
 
 
 class FileFormat(NamedTuple):
     extensions: tuple[str, ...]
-    parts: Callable[[Input], Iterator[Part]] | None  # None for plain text, which the record shape reads
+    parts: Callable[[Input], Findings] | None  # None for plain text, which the record shape reads
     can_seek: bool = False  # whether `parts` honours `Input.only`
+    is_columnar: bool = False  # whether it passes over most of a file's bytes
 
 
 FORMATS = {
     "text": FileFormat(("txt", "text", "md", "rst"), None, can_seek=True),
     "jsonl": FileFormat(("jsonl", "ndjson"), json_records.lines, can_seek=True),
-    "json": FileFormat(("json",), json_records.array_or_lines),
+    "json": FileFormat(("json",), json_records.any_layout),
     "csv": FileFormat(("csv",), separated.csv_parts),
     "tsv": FileFormat(("tsv",), separated.tsv_parts),
-    "parquet": FileFormat(("parquet", "pq"), columnar.parquet),
-    "arrow": FileFormat(("arrow", "feather", "ipc"), columnar.arrow),
+    "parquet": FileFormat(("parquet", "pq"), columnar.parquet, is_columnar=True),
+    "arrow": FileFormat(("arrow", "arrows", "feather", "ipc"), columnar.arrow),
 }

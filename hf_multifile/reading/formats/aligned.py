@@ -1,13 +1,14 @@
 """Pairs from two files, in which line n of one goes with line n of the other."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from hf_multifile.reading.parts import Numbered, Part, gathered
+from hf_multifile.errors import BadFileError
+from hf_multifile.reading.parts import Findings, Numbered, gathered
 
 
-def parts(sources: Iterable[str], targets: Iterable[str], source_name: str, target_name: str) -> Iterator[Part]:
-    return gathered(_pairs(sources, targets, source_name, target_name), source_name, (source_name, target_name))
+def parts(sources: Iterable[str], targets: Iterable[str], source_name: str, target_name: str) -> Findings:
+    return gathered(_pairs(sources, targets, source_name, target_name), (source_name, target_name))
 
 
 def _pairs(sources: Iterable[str], targets: Iterable[str], source_name: str, target_name: str) -> Numbered:
@@ -20,7 +21,5 @@ def _pairs(sources: Iterable[str], targets: Iterable[str], source_name: str, tar
         else:
             unequal = unequal or any(side and side.strip() for side in pair)
     if unequal:
-        raise ValueError(
-            f"{source_name} has {counts[0]} lines but {target_name} has {counts[1]}. "
-            "Line-aligned files need one target line for each source line."
-        )
+        cause = f"has {counts[0]} lines but {target_name} has {counts[1]}"
+        raise BadFileError(source_name, cause, "Line-aligned files need one target line for each source line.")

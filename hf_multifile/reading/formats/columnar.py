@@ -1,4 +1,4 @@
-"""Parquet and Arrow. Only the wanted columns are read."""
+"""Parquet and Arrow. Only the wanted columns are read, about a part of them at a time."""
 
 import shutil
 import tempfile
@@ -10,66 +10,148 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hf_multifile.errors import BadRecordError
-from hf_multifile.reading.parts import Input, Numbered, Part, gathered
-from hf_multifile.reading.records import Values, find_column, missing_column
+from hf_multifile.reading.parts import Findings, Input, gathered
+from hf_multifile.reading.records import Problem, Values, find_column, missing_column, positions
 
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_BYTES = 256, 8 << 20
+_END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
+_NOT_UTF8 = Problem("a value is not valid UTF-8")
 
 
-def parquet(source: Input) -> Iterator[Part]:
+def parquet(source: Input) -> Findings:
     return _parts(source, _parquet)
 
 
-def arrow(source: Input) -> Iterator[Part]:
+def arrow(source: Input) -> Findings:
     return _parts(source, _arrow)
 
 
-def _parts(source: Input, read: Callable[[Any, str, Sequence[str]], Numbered]) -> Iterator[Part]:
+def _parts(source: Input, read: Callable[[Any, str, Sequence[str]], Iterator[Values]]) -> Findings:
     name, columns = source.name, source.columns
     if source.direct:
-        yield from gathered(read(source.stream, name, columns), name, columns)
+        yield from gathered(enumerate(read(source.stream, name, columns), 1), columns)
         return
     with tempfile.TemporaryFile() as copy:  # these formats seek backwards, which would decompress everything again
         shutil.copyfileobj(source.stream, copy)
         copy.seek(0)
-        yield from gathered(read(copy, name, columns), name, columns)
+        yield from gathered(enumerate(read(copy, name, columns), 1), columns)
+
+
+def _parquet(stream: Any, name: str, columns: Sequence[str]) -> Iterator[Values]:
+    plain = pq.ParquetFile(stream, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
+    metadata, paths = plain.metadata, _paths(plain.schema_arrow, name, columns)
+    wanted = [".".join(path) for path in paths]
+    leaves = [at for at in range(metadata.num_columns) if metadata.schema.column(at).path in wanted]
+    settings = {"metadata": metadata, "pre_buffer": False, "page_checksum_verification": True}
+    coded = pq.ParquetFile(stream, read_dictionary=leaves, **settings)
+    groups, served = [metadata.row_group(at) for at in range(metadata.num_row_groups)], 0
+    _refuse_joined(stream, _end_of_data(groups) + metadata.serialized_size + 8, b"PAR1PAR1")
+    for index, group in enumerate(groups):
+        chunks = [group.column(at) for at in leaves]
+        size = sum(chunk.total_uncompressed_size for chunk in chunks) or group.total_byte_size
+        # A dictionary can give one long value to every row, so it is not spelt out where it can be held whole.
+        if any(chunk.has_dictionary_page for chunk in chunks) and size < 4 * _BATCH_BYTES and group.num_rows < 1 << 21:
+            batches = coded.iter_batches(max(group.num_rows, 1), [index], wanted, use_threads=False)
+        else:
+            batches = plain.iter_batches(_rows_a_batch(group.num_rows, size), [index], wanted, use_threads=False)
+        for values in _rows(batches, paths):
+            served += 1
+            yield values
+    if served != metadata.num_rows:
+        raise EOFError(f"it gives {served:,} rows, but says that it has {metadata.num_rows:,}")
+
+
+def _end_of_data(groups: list[Any]) -> int:
+    chunks = [group.column(at) for group in groups[-1:] for at in range(group.num_columns)]
+    starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
+    return max((start + chunk.total_compressed_size for start, chunk in zip(starts, chunks, strict=True)), default=0)
+
+
+def _arrow(stream: Any, name: str, columns: Sequence[str]) -> Iterator[Values]:
+    """Arrow's file format, and its stream format, which `datasets` writes."""
+    is_file, size = stream.read(6) == b"ARROW1", stream.seek(0, 2)
+    stream.seek(0)
+    if is_file:
+        file, end = pa.ipc.open_file(stream), 0
+        paths = _paths(file.schema, name, columns)
+        for index in range(file.num_record_batches):
+            batch, end = file.get_batch(index), stream.tell()
+            yield from _rows([batch], paths)
+        _refuse_joined(stream, end, b"ARROW1ARROW1")
+        return
+    while not stream.tell() or stream.tell() < size:  # joined streams follow each other
+        reader = pa.ipc.open_stream(stream)
+        yield from _rows(reader, _paths(reader.schema, name, columns))
+        stream.seek(stream.tell() - len(_END_OF_STREAM))
+        if stream.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
+            raise EOFError("the Arrow stream has no end marker")
+
+
+def _refuse_joined(stream: Any, used: int, seam: bytes) -> None:
+    """The footer of two joined files tells of the second alone, so the first fits into the bytes that it leaves out."""
+    spare, tail = stream.seek(0, 2) - used, b""
+    stream.seek(0)
+    while spare > 0 and (data := stream.read(min(spare + len(seam) - stream.tell(), _BATCH_BYTES))):
+        if seam in tail + data:
+            raise EOFError("it is several files joined, which this format does not allow")
+        tail = data[-len(seam) :]
 
 
 def _paths(schema: Any, name: str, columns: Sequence[str]) -> list[list[str]]:
     def tree(fields: Any) -> dict:
         return {field.name: tree(field.type) if pa.types.is_struct(field.type) else None for field in fields}
 
-    paths = []
+    paths, places = [], positions(columns)
+    if places and max(places) < len(schema) and not all(find_column(tree(schema), column) for column in columns):
+        columns = [schema.names[at] for at in places]
     for column in columns:
-        if (path := find_column(tree(schema), column)) is None:
+        if (path := find_column(tree(schema), column)) is None or schema.names.count(path[0]) > 1:
             problem = missing_column(column, tree(schema))
             raise BadRecordError(name, 1, problem.cause, problem.remedy)
         paths.append(path)
     return paths
 
 
-def _batch_rows(batches: Iterable[Any], paths: list[list[str]]) -> Iterator[Values]:
-    for whole in batches:
-        for start in range(0, len(whole), _BATCH_ROWS):
-            batch = whole.slice(start, _BATCH_ROWS)
-            arrays = (pc.struct_field(batch[top], inner) if inner else batch[top] for top, *inner in paths)
-            yield from zip(*(array.to_pylist() for array in arrays), strict=True)
+def _rows_a_batch(rows: int, size: int) -> int:
+    return min(max(_BATCH_BYTES * rows // max(size, 1), 1), _BATCH_ROWS)
 
 
-def _parquet(stream: Any, name: str, columns: Sequence[str]) -> Numbered:
-    file = pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
-    paths = _paths(file.schema_arrow, name, columns)
-    batches = file.iter_batches(_BATCH_ROWS, columns=[".".join(path) for path in paths], use_threads=False)
-    return enumerate(_batch_rows(batches, paths), 1)
+def _rows(batches: Iterable[Any], paths: list[list[str]]) -> Iterator[Values]:
+    for batch in batches:
+        arrays = [pc.struct_field(batch[top], inner) if inner else batch[top] for top, *inner in paths]
+        arrays = list(map(_validated, arrays))
+        step = _rows_a_batch(len(batch), sum(array.get_total_buffer_size() for array in arrays))
+        for start in range(0, len(batch), step):
+            for values in zip(*(_values(array.slice(start, step)) for array in arrays), strict=True):
+                yield _NOT_UTF8 if any(value is _NOT_UTF8 for value in values) else values
 
 
-def _arrow(stream: Any, name: str, columns: Sequence[str]) -> Numbered:
-    """Arrow's file format, and its stream format, which `datasets` writes."""
-    is_file = stream.read(6) == b"ARROW1"
-    stream.seek(max(stream.seek(0, 2) - 8, 0))
-    if not is_file and stream.read(8) != b"\xff\xff\xff\xff\0\0\0\0":
-        raise EOFError("the Arrow stream has no end marker")
-    stream.seek(0)
-    reader = pa.ipc.open_file(stream) if is_file else pa.ipc.open_stream(stream)
-    batches = map(reader.get_batch, range(reader.num_record_batches)) if is_file else reader
-    return enumerate(_batch_rows(batches, _paths(reader.schema, name, columns)), 1)
+def _validated(array: Any) -> Any:
+    """A damaged offset would read other memory. Bad UTF-8 is one record's fault, so such text becomes bytes."""
+    try:
+        array.validate(full=True)
+    except pa.ArrowInvalid as error:
+        if "UTF8" not in str(error):
+            raise
+        if pa.types.is_dictionary(array.type):
+            return pa.DictionaryArray.from_arrays(array.indices, _validated(array.dictionary))
+        array = array.cast(pa.large_binary() if pa.types.is_large_string(array.type) else pa.binary())
+        array.validate(full=True)
+    return array
+
+
+def _values(array: Any) -> list[Any]:
+    if pa.types.is_dictionary(array.type):  # rows with one value share it
+        used = array.indices.unique().drop_null()
+        known = dict(zip(used.to_pylist(), _values(array.dictionary.take(used)), strict=True))
+        return list(map(known.get, array.indices.to_pylist()))
+    values = array.to_pylist()
+    return [_text(value) for value in values] if "binary" in str(array.type) else values
+
+
+def _text(value: Any) -> Any:
+    """Impala and older Spark write text as binary."""
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        return _NOT_UTF8

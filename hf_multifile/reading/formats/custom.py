@@ -1,15 +1,13 @@
 """A format of the user's own, read by `reader=`."""
 
-from collections.abc import Iterator
-
 from hf_multifile.errors import BadRecordError
-from hf_multifile.reading.parts import Input, Numbered, Part, gathered
+from hf_multifile.reading.parts import Findings, Input, Numbered, gathered
 from hf_multifile.reading.records import SIDES, pick
 
 
-def parts(source: Input) -> Iterator[Part]:
+def parts(source: Input) -> Findings:
     source = source._replace(columns=source.columns or SIDES)
-    return gathered(_records(source), source.name, source.columns)
+    return gathered(_records(source), source.columns)
 
 
 def _records(source: Input) -> Numbered:

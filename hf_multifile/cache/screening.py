@@ -1,0 +1,118 @@
+"""What `on_bad_record` and `on_bad_file` let into the store, and what the user is told.
+
+The cache records what was wrong whatever these options are, so a warm run stops, skips and warns as a cold one does.
+"""
+
+import itertools
+import logging
+from collections import deque
+
+from hf_multifile.cache.schema import BadRecords, Run, Stretch
+from hf_multifile.cache.store import Store
+from hf_multifile.cache.tokenizing import NO_CUT_IN_FILE
+from hf_multifile.errors import BadRecordError, bad_file, printable
+from hf_multifile.options import FileOptions
+from hf_multifile.reading import names, slicing
+from hf_multifile.reading.parts import Remark
+from hf_multifile.reading.records import UNDECODABLE
+
+logger = logging.getLogger(__name__)
+# Where records are not skipped, these count against the file, with these remedies.
+_OF_THE_FILE = {UNDECODABLE.cause: slicing.ENCODING_REMEDY, NO_CUT_IN_FILE.cause: slicing.NO_CUT_REMEDY}
+
+
+class Screen:
+    """Stands between the memos and a store."""
+
+    def __init__(self, store: Store, options: FileOptions, warned: set[str]) -> None:
+        self.store, self.options, self._warned = store, options, warned
+        self._held = Stretch()
+
+    def take(self, stretch: Stretch, ends_a_file: bool) -> None:
+        """A skipped file gives no record, so where files are skipped, none is served before its end."""
+        if self.options.on_bad_file == "skip":
+            self._held.extend(stretch)
+            if not ends_a_file:
+                return
+            stretch, self._held = self._without_bad_files(self._held), Stretch()
+        elif bad := [remark for remark in stretch.remarks if remark.kind == "bad file"]:
+            raise bad_file(self._name(bad[0]), bad[0].line, bad[0].cause, bad[0].remedy)
+        for records in stretch.bad:
+            first = _first_of(records, stretch)
+            name = self._name(first)
+            if self.options.on_bad_record == "error":
+                kind = bad_file if first.cause in _OF_THE_FILE else BadRecordError
+                raise kind(name, first.line, first.cause, records.remedy)
+            self._warn(name, f"Skipping the bad records of {name}. The first is at line {first.line}: {first.cause}.")
+        for remark in stretch.remarks:
+            if remark.kind == "doubt":
+                self._warn(remark.remedy, f"{self._name(remark)} {remark.cause}. {remark.remedy}")
+        self.store.append(stretch)
+
+    def finish(self, left_out: list[str]) -> None:
+        if left_out:
+            self._warn("left out", f"Left out {len(left_out)} file(s) or folder(s), such as {left_out[:3]}.")
+        if skipped := self.store.files_skipped:
+            examples = "; ".join(f"{name} ({cause})" for name, cause in itertools.islice(skipped.items(), 3))
+            self._warn("skipped", f"Skipped {len(skipped):,} bad file(s), all in report.files_skipped: {examples}.")
+        in_archives = (origin for origin in self.store.whole.origins if origin.member)
+        for file, origins in itertools.groupby(in_archives, lambda origin: origin.file):
+            if held_out := names.held_out_among(list(dict.fromkeys(origin.member for origin in origins))):
+                self._warn("held out", names.held_out_warning(self.store.names[file], held_out))
+
+    def _name(self, remark: Remark) -> str:
+        return self.store.name(remark.file, remark.member)
+
+    def _warn(self, topic: str, message: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            logger.warning(printable(message))
+
+    def _without_bad_files(self, stretch: Stretch) -> Stretch:
+        verdicts = [remark for remark in stretch.remarks if remark.kind == "bad file"]
+        if self.options.on_bad_record == "error":
+            verdicts += [_first_of(records, stretch) for records in stretch.bad if records.cause in _OF_THE_FILE]
+        if not verdicts:
+            return stretch
+        bad = {(remark.file, remark.member): remark for remark in reversed(verdicts)}
+
+        def verdict(file: int, member: str) -> tuple[int, str] | None:
+            """The file, or the outermost archive around it, that is bad."""
+            outer = itertools.accumulate(member.split("::"), lambda archive, inner: f"{archive}::{inner}")
+            return next(((file, name) for name in ("", *outer) if (file, name) in bad), None)
+
+        kept = [verdict(origin.file, origin.member) is None for origin in stretch.origins]
+        places = [0, *itertools.accumulate(kept)]
+        remarks = [remark for remark in stretch.remarks if verdict(remark.file, remark.member) is None]
+        remarks += [bad[key] for key in sorted(bad) if verdict(*key) == key]
+        lost = (remark.amount for remark in stretch.remarks if remark.kind == "blank" and remark not in remarks)
+        return Stretch(
+            self._kept_runs(stretch, kept),
+            list(itertools.compress(stretch.origins, kept)),
+            [records._replace(origin=places[records.origin]) for records in stretch.bad if kept[records.origin]],
+            stretch.blank - sum(lost),
+            stretch.engines,
+            remarks,
+        )
+
+    def _kept_runs(self, stretch: Stretch, kept: list[bool]) -> list[Run]:
+        """`kept` has an answer for each origin. A run that holds several files may have to be divided."""
+        waiting, runs = deque(stretch.runs), []
+        filled = ((keep, origin.entries) for keep, origin in zip(kept, stretch.origins, strict=True) if origin.entries)
+        for keep, neighbours in itertools.groupby(filled, lambda pair: pair[0]):
+            entries = sum(count for _, count in neighbours)
+            while entries:
+                run = waiting.popleft()
+                if run.entries > entries:
+                    piece, middle = self.store.open(run), run.first + entries
+                    waiting.appendleft(piece.run(middle, run.first + run.entries, False, False))
+                    run = piece.run(run.first, middle, False, False)
+                entries -= run.entries
+                if keep:
+                    runs.append(run)
+        return runs
+
+
+def _first_of(records: BadRecords, stretch: Stretch) -> Remark:
+    origin = stretch.origins[records.origin]
+    return Remark("bad file", origin.member, records.cause, "", origin.line + records.line, file=origin.file)

@@ -1,0 +1,125 @@
+"""Codecs, read to the file's real end.
+
+The standard bz2, lzma and zstd files take a damaged later stream for trailing rubbish, and stop there in silence.
+"""
+
+import bz2
+import gzip
+import io
+import lzma
+import sys
+import threading
+import types
+import zlib
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from functools import partial
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+
+from hf_multifile.errors import damaged
+
+# The zstandard package returns part of a truncated file in silence; this module raises.
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError, pa.ArrowException)
+_CHUNK = 256 << 10
+_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` writes
+
+
+def _streams(make: Callable[[], Any], raw: BinaryIO, padded: bool = False) -> Iterator[bytes]:
+    """Every stream of a file. Zeros may follow the last, and with `padded` any of them."""
+    data = raw.read(_CHUNK)
+    while data:
+        decompressor = make()
+        while not decompressor.eof:
+            if decompressor.needs_input and not (data := data or raw.read(_CHUNK)):
+                raise EOFError("it breaks off inside a compressed stream")
+            yield decompressor.decompress(data, _CHUNK)
+            data = b""
+        data, gap = decompressor.unused_data or raw.read(_CHUNK), False
+        while data.startswith(b"\0"):
+            data, gap = data.lstrip(b"\0") or raw.read(_CHUNK), True
+            yield b""
+        if data and gap and not padded:
+            raise EOFError("zeros stand where a compressed stream should start")
+
+
+def _gzip(raw: BinaryIO) -> Iterator[bytes]:
+    return iter(partial(gzip.GzipFile(fileobj=raw, mode="rb").read, _CHUNK), b"")
+
+
+def _lz4(raw: BinaryIO) -> Iterator[bytes]:
+    borrowed = types.SimpleNamespace(read=raw.read, closed=False, close=lambda: None)  # pyarrow would close the file
+    return iter(partial(pa.CompressedInputStream(pa.PythonFile(borrowed, "r"), "lz4").read, _CHUNK), b"")
+
+
+_CODECS: dict[str, Callable[[BinaryIO], Iterator[bytes]]] = {
+    "gz": _gzip,
+    "bz2": partial(_streams, bz2.BZ2Decompressor),
+    "xz": partial(_streams, lzma.LZMADecompressor, padded=True),
+    "zst": partial(_streams, partial(zstd.ZstdDecompressor, options=_LONG_WINDOW)),
+    "lz4": _lz4,
+}
+
+
+def decompressed(raw: BinaryIO, codec: str, name: str, halt: threading.Event) -> BinaryIO:
+    return io.BufferedReader(_Decompressed(raw, codec, name, halt))
+
+
+class _Decompressed(io.RawIOBase):
+    """Seeking forwards decompresses what lies between, and seeking backwards starts again."""
+
+    def __init__(self, raw: BinaryIO, codec: str, name: str, halt: threading.Event) -> None:
+        self.raw, self.codec, self.name, self.halt = raw, codec, name, halt
+        self.failure: Exception | None = None
+        self._start()
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._take(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def tell(self) -> int:
+        return self.position
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        while whence == io.SEEK_END and self._take(_CHUNK):
+            pass
+        goal = offset if whence == io.SEEK_SET else self.position + offset
+        if goal < self.position:
+            self.raw.seek(0)
+            self._start()
+        while self.position < goal and self._take(goal - self.position):
+            pass
+        return self.position
+
+    def _start(self) -> None:
+        self.chunks, self.pending, self.position = _CODECS[self.codec](self.raw), memoryview(b""), 0
+
+    def _take(self, size: int) -> memoryview:
+        while not self.pending and (chunk := self._next_chunk()) is not None:
+            self.pending = memoryview(chunk)
+        data, self.pending = self.pending[:size], self.pending[size:]
+        self.position += len(data)
+        return data
+
+    def _next_chunk(self) -> bytes | None:
+        if self.halt.is_set():
+            raise CancelledError
+        if self.failure is None:  # after one, a decompressor would tell of a clean end
+            try:
+                return next(self.chunks, None)
+            except DAMAGE as error:
+                self.failure = error
+        raise damaged(self.name, self.failure) from self.failure

@@ -1,0 +1,91 @@
+"""The cache under threads, damage and readers that look alike."""
+
+import functools
+import json
+import random
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from helpers import jsonl, pieces, rows, write
+from samples import DOCUMENTS, TEXTS, read
+
+from hf_multifile import cli
+
+
+def test_threads_that_first_use_one_dataset(tok, tiny_pieces):
+    for at in range(12):
+        write(f"c/{at}.jsonl", jsonl(TEXTS[at * 10 : at * 10 + 10]))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        for turn in range(10):
+            dataset = read("c", tok, token_cache_dir=f"cache{turn}")
+            train, test = dataset.train_test_split(20).values()
+            with ThreadPoolExecutor(4) as pool:
+                calls = [train.__len__, test.prepare, dataset.prepare, dataset.__len__]
+                found = [future.result() for future in list(map(pool.submit, calls))]
+            assert [getattr(each, "rows", each) for each in found] == [100, 20, 120, 120]
+            assert rows(dataset) == rows(read("c", tok, token_cache_dir=f"cache{turn}")) == DOCUMENTS[:120]
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def nth(index, file, name):
+    yield file.read().decode().split("|")[index]
+
+
+class Nth:
+    def __init__(self, index):
+        self.index = index
+
+    def __call__(self, file, name):
+        return nth(self.index, file, name)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda index: lambda file, name: nth(index, file, name),
+        lambda index: functools.partial(nth, index),
+        lambda index: Nth(index).__call__,
+        Nth,
+    ],
+)
+def test_readers_without_a_name_of_their_own(make, tok):
+    write("a.bar", "5|6")
+    datasets = [read("a.bar", tok, reader=make(index), reader_version=1) for index in (0, 1, 0)]
+    assert [(rows(each), each.report.files_tokenized) for each in datasets] == [([[5]], 1), ([[6]], 1), ([[5]], 0)]
+
+
+def test_a_changed_digit_in_a_memo_or_the_summary(tok, tiny_pieces, cache):
+    def everything():
+        dataset = read("a.jsonl", tok)
+        return rows(dataset), dataset.fingerprint, dataset.locate(-1), dataset.report.tokens
+
+    write("a.jsonl", jsonl(TEXTS[:30]))
+    expected, rng = everything(), random.Random(0)
+    for _ in range(20):
+        for path in sorted(cache.glob("v1/*/memos/*")):
+            data = path.read_text()
+            at = rng.choice([digit.start() for digit in re.finditer(r"\d", data)])
+            path.write_text(data[:at] + str((int(data[at]) + 1) % 10) + data[at + 1 :])
+        assert everything() == expected
+
+
+def test_verify_removes_a_piece_with_a_changed_token(tok, tiny_pieces, cache, capsys):
+    def verify():
+        assert cli.main(["cache", "verify", "--json"]) == 0
+        return json.loads(capsys.readouterr().out)["damaged"]
+
+    fingerprint = read(write("a.jsonl", jsonl(TEXTS)), tok).fingerprint
+    assert verify() == []
+    victim = pieces(cache)[3]
+    data = bytearray(victim.read_bytes())
+    data[data.index(b'{"engine"') - 2] ^= 1
+    victim.write_bytes(data)
+    assert rows(read("a.jsonl", tok)) != DOCUMENTS
+    assert (verify(), victim.exists()) == ([str(victim)], False)
+    dataset = read("a.jsonl", tok)
+    assert (rows(dataset), dataset.fingerprint, verify()) == (DOCUMENTS, fingerprint, [])

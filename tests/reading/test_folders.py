@@ -1,0 +1,90 @@
+"""Folders that tools wrote, and folders that cannot be listed."""
+
+import glob
+import os
+import random
+import shutil
+
+import datasets
+import pytest
+from helpers import rows, write
+from samples import read, tar
+
+from hf_multifile.reading import walking
+
+
+def saved(*texts):
+    return datasets.Dataset.from_dict({"text": list(texts)})
+
+
+def test_a_saved_dataset_gives_the_shards_of_its_state(tok):
+    saved("5", "6").save_to_disk("c", num_shards=2)
+    datasets.load_from_disk("c").map(lambda record: {"n": 1})
+    datasets.load_from_disk("c").map(lambda record: {"n": 2}, cache_file_name="c/mine.arrow")
+    assert len(glob.glob("c/*.arrow")) == 4
+    assert rows(read("c", tok)) == rows(read("c/*.arrow", tok)) == rows(read("c/cache-*.arrow", tok)) == [[5], [6]]
+    assert "c/mine.arrow" in read("c", tok).report.files_left_out
+    os.remove("c/data-00001-of-00002.arrow")
+    with pytest.raises(FileNotFoundError, match="c lacks .*data-00001"):
+        read("c", tok)
+
+
+def test_a_saved_dataset_dict_lists_its_splits(tok):
+    datasets.DatasetDict(train=saved("5"), test=saved("6")).save_to_disk("c")
+    with pytest.raises(ValueError, match=r"c holds the splits \['test', 'train'\]. Name one, such as 'c/train'"):
+        read("c", tok)
+    assert rows(read("c/train", tok)) == [[5]]
+    shutil.rmtree("c/test")
+    assert rows(read("c", tok)) == [[5]]
+
+
+def test_test_files_among_training_files_are_named(tok, caplog):
+    for name in "train-0", "test-0", "latest":
+        saved("5").to_parquet(f"test_run/{name}.parquet")
+    read("test_run/[tl][ra]*", tok)
+    read("test_run/test*", tok)
+    assert not caplog.text
+    assert len(read("test_run", tok)) == 3
+    assert "along with the training files: test_run/test-0.parquet." in caplog.text
+    assert len(read(write("a.tar", tar({"d/train.txt": b"5", "d/dev.txt": b"6"})), tok)) == 2
+    assert "along with the training files: d/dev.txt." in caplog.text
+
+
+def test_a_hub_snapshot_keeps_files_that_share_a_blob(tok):
+    write("repo/blobs/1", "5")
+    write("repo/blobs/2", "{}")
+    os.makedirs("repo/snapshots/abc")
+    for name, blob in {"a.txt": 1, "b.txt": 1, "README.md": 1, ".gitattributes": 1, "dataset_infos.json": 2}.items():
+        os.symlink(f"../../blobs/{blob}", f"repo/snapshots/abc/{name}")
+    assert rows(read(["repo/snapshots/abc", "repo/snapshots/abc/a.txt"], tok)) == [[5], [5]]
+
+
+def test_a_folder_that_may_not_be_listed_is_named(tok, caplog, monkeypatch):
+    def scandir(path, real=os.scandir):  # permission bits would not stop root
+        if str(path).endswith("closed"):
+            raise PermissionError(13, "Permission denied")
+        return real(path)
+
+    write("c/a.txt", "5")
+    write("c/closed/b.txt", "6")
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert read("c/**/*.txt", tok).report.files_left_out == ["c/closed/"]
+    assert "Left out the folder c/closed," in caplog.text
+
+
+def test_brackets_in_a_folder_that_exists(tok):
+    write("x/runs[2024]/a.txt", "5")
+    write("x/runs2/a.txt", "6")
+    assert rows(read("x/runs[2024]/*.txt", tok)) == rows(read("*/runs[2024]/*.txt", tok)) == [[5]]
+    assert rows(read("x/runs[23]/*.txt", tok)) == [[6]]
+
+
+def test_patterns_match_as_in_the_standard_glob():
+    rng = random.Random(0)
+    for _ in range(60):
+        write(os.path.join(*rng.choices(["a", "ab", ".h"], k=rng.randrange(4)), rng.choice(["x.txt", "y", ".z"])), "5")
+    for _ in range(300):
+        pattern = "/".join(rng.choices(["*", "**", "a", "a?", "[ab]*", ".*", "*.txt", "."], k=rng.randint(1, 4)))
+        if not os.path.exists(pattern):
+            expected = {name for name in glob.glob(pattern, recursive=True) if os.path.isfile(name)}
+            assert {file.name for file in walking.match(pattern, []).files} == expected, pattern

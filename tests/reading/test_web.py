@@ -1,0 +1,117 @@
+import gzip
+import traceback
+
+import pytest
+from helpers import jsonl, rows
+from samples import DOCUMENTS, FORMATS, TEXTS, read
+from servers import DROP, WebServer
+
+from hf_multifile.reading import slicing
+from hf_multifile.reading.stores import web
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setattr(web, "PAUSES", (0.02, 0.04))
+    monkeypatch.setattr(slicing, "PART_BYTES", 4000)
+    with WebServer().running() as running:
+        running.files = {
+            "c/p2.jsonl": jsonl(TEXTS[:200]).encode(),
+            "c/sub/p10.jsonl.gz": gzip.compress(jsonl(TEXTS[200:]).encode()),
+            "c/README.md": b"5",
+        }
+        yield running
+
+
+def test_files_patterns_and_folders(server, tok):
+    assert rows(read(f"{server.url}/c/p2.jsonl", tok)) == rows(read(f"{server.url}/c/*.jsonl", tok)) == DOCUMENTS[:200]
+    assert rows(read(f"{server.url}/c/", tok)) == rows(read(f"{server.url}/c/**/p*", tok)) == DOCUMENTS
+    for absent in "c/a.jsonl", "d/*.txt", "c/*.csv":
+        with pytest.raises(FileNotFoundError, match="No file matches"):
+            read(f"{server.url}/{absent}", tok)
+    with pytest.raises(ValueError, match="/c cannot be listed: it is a web page"):
+        read(f"{server.url}/c", tok)
+
+
+def test_a_warm_run_downloads_nothing_and_a_change_is_noticed(server, tok):
+    url = f"{server.url}/c/sub/p10.jsonl.gz"
+    len(read(url, tok))
+    server.sent = 0
+    assert (rows(read(url, tok)), server.sent) == (DOCUMENTS[200:], 0)
+    server.files["c/sub/p10.jsonl.gz"] = gzip.compress(jsonl(["5"]).encode())
+    assert rows(read(url, tok)) == [[5]]
+
+
+@pytest.mark.parametrize("tells_size", [True, False])
+@pytest.mark.parametrize("name", ["a.JSONL", "a.parquet", "a.zip"])
+def test_a_server_that_ignores_ranges(name, tells_size, server, tok):
+    server.files[name], server.has_ranges, server.tells_size = FORMATS[name], False, tells_size
+    assert rows(read(f"{server.url}/{name}", tok)) == DOCUMENTS
+    assert sum(request.method == "GET" for request in server.requests) <= 2
+
+
+def test_a_signed_url_is_read_and_its_secrets_stay_secret(server, tok, caplog):
+    def signed(path):
+        return server.url.replace("//", "//me:SECRET@") + path + "?signature=SECRET"
+
+    def refuse_head(request):
+        is_signed = request.query["signature"] == ["SECRET"] and "Authorization" in request.headers
+        return None if is_signed and request.method == "GET" else (403, {})
+
+    server.files["c/p2.jsonl"] += b"{\n"
+    server.trouble = refuse_head
+    dataset = read(signed("/c/p2.jsonl"), tok, on_bad_record="skip")
+    assert (rows(dataset), dataset.files) == (DOCUMENTS[:200], [f"{server.url}/c/p2.jsonl"])
+    shown = [repr(dataset), str(dataset.report), repr(dataset.locate(0))]
+    for path, status, later in ("/c/p2.jsonl", 0, 0), ("/no", 0, 0), ("/c/p2.jsonl", 403, 0), ("/c/p2.jsonl", 503, 1):
+        server.trouble = lambda request, status=status: status and (status, {})
+        with pytest.raises((OSError, ValueError)) as error:
+            trouble, server.trouble = server.trouble, refuse_head if later else server.trouble
+            dataset, server.trouble = read(signed(path), tok, token_cache_dir=f"cache{status}"), trouble
+            len(dataset)
+        shown += traceback.format_exception(error.value, limit=0) + [repr(error.value.__context__)]
+    assert "SECRET" not in "".join(shown) + caplog.text and "status 503" in caplog.text
+
+
+def test_the_format_may_stand_in_the_query(server, tok):
+    server.files["get"] = server.files["c/sub/p10.jsonl.gz"]
+    dataset = read(f"{server.url}/get?key=SECRET&file=a.jsonl.gz", tok)
+    assert (rows(dataset), dataset.files) == (DOCUMENTS[200:], [f"{server.url}/get?*.jsonl.gz"])
+
+
+@pytest.mark.parametrize("trouble", [(429, {}), (503, {}), DROP])
+def test_any_one_request_may_fail(trouble, server, tok):
+    len(read(f"{server.url}/c/", tok, num_proc=1))
+    for unlucky in range(len(server.requests)):
+        server.requests.clear()
+        server.trouble = lambda request, at=unlucky: trouble if server.requests.index(request) == at else None
+        assert rows(read(f"{server.url}/c/", tok, token_cache_dir=f"cache{unlucky}", num_proc=1)) == DOCUMENTS
+
+
+def test_retry_after_is_honoured(server, tok, monkeypatch):
+    server.trouble = lambda request: (429, {"Retry-After": "1"}) if len(server.requests) == 1 else None
+    read(f"{server.url}/c/README.md", tok)
+    assert server.requests[1].time - server.requests[0].time >= 1
+
+
+def test_a_folder_that_fails_is_not_taken_for_an_empty_one(server, tok):
+    server.trouble = lambda request: DROP if request.path == "/c/sub/" else None
+    with pytest.raises(ConnectionError, match="cannot be listed"):
+        read(f"{server.url}/c/", tok)
+
+
+@pytest.mark.parametrize("name", ["a.JSONL", "a.parquet", "a.zip", "a.tar", "file.arrow", "stream.arrow"])
+def test_a_network_fault_is_never_a_bad_file(name, server, tok, monkeypatch):
+    monkeypatch.setattr(web, "PAUSES", ())
+    monkeypatch.setattr(slicing, "PART_BYTES", 2000)
+    server.files[name] = FORMATS[name]
+    len(read(f"{server.url}/{name}", tok, num_proc=1))
+    for first in range(2, len(server.requests), len(server.requests) // 8 + 1):
+        server.trouble = lambda request: None
+        server.requests.clear()
+        dataset = read(f"{server.url}/{name}", tok, on_bad_file="skip", token_cache_dir=f"cache{first}", num_proc=1)
+        server.trouble = lambda request, first=first: (500, {}) if len(server.requests) > first else None
+        with pytest.raises(ConnectionError, match=name):
+            len(dataset)
+        server.trouble = lambda request: None
+        assert rows(dataset) == DOCUMENTS
