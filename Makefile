@@ -1,11 +1,12 @@
 # Every target sets up what it needs. OLD=1 uses the oldest libraries that setup.cfg admits.
 PYTHON ?= python3
-VENV := .venv$(if $(OLD),-old)
+# DeepSpeed slows every import of the Trainer, so it gets an environment of its own.
+VENV := .venv$(if $(OLD),-old)$(if $(filter test-gpu,$(MAKECMDGOALS)),-gpu)
 BIN := $(VENV)/bin
 PINS := torch==2.13.0 $(if $(OLD),'transformers==4.57.*' 'datasets==3.6.*')
 OLD_TESTS := tests/training tests/test_builder.py tests/test_arguments.py
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-gpu lint benchmark
 
 $(VENV)/.%-installed: setup.cfg
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -22,6 +23,10 @@ demo: $(VENV)/.base-installed
 
 test: $(VENV)/.test$(if $(OLD),-trainer)-installed
 	$(BIN)/python -m pytest -q -n 2 $(if $(OLD),$(OLD_TESTS))
+
+# CPU=1 runs those of the tests that can do without a GPU, on two processes.
+test-gpu: $(VENV)/.test-gpu-installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" HF_MULTIFILE_TEST_DEVICE=$(if $(CPU),cpu,cuda) $(BIN)/python -m pytest -q -rs tests/gpu
 
 lint: $(VENV)/.test-installed
 	$(BIN)/ruff check .

@@ -2,12 +2,14 @@
 
 torchrun --nproc_per_node 2 examples/accelerate_loop.py --model_name_or_path distilbert/distilgpt2 \
     --train_data_files "corpus/*.jsonl" --chunking split --max_tokens 4096
+
+With --tokens_per_step the run is the same on any number of ranks and for any --max_tokens.
 """
 
 import contextlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -15,7 +17,7 @@ from accelerate import Accelerator
 from accelerate.utils import send_to_device
 from transformers import AutoModelForCausalLM, AutoTokenizer, HfArgumentParser, get_scheduler, set_seed
 
-from hf_multifile import Batching, DataArguments, TokenBatchSampler, count_training_steps
+from hf_multifile import Batching, DataArguments, TokenBatchSampler, TokenStepSampler, count_training_steps
 
 
 @dataclass
@@ -30,6 +32,12 @@ class LoopArguments:
     use_cpu: bool = field(default=False, metadata={"help": "Needed for several processes without GPUs."})
 
 
+def in_groups(batches: Iterable, size: int) -> Iterator[list]:
+    batches = iter(batches)
+    while group := list(itertools.islice(batches, size)):
+        yield group
+
+
 def main() -> Accelerator:
     args, data_args, batching = HfArgumentParser((LoopArguments, DataArguments, Batching)).parse_args_into_dataclasses()
     if data_args.mlm or data_args.streaming:
@@ -39,28 +47,33 @@ def main() -> Accelerator:
     set_seed(args.seed)
     tokenizer = AutoTokenizer.from_pretrained(args.model_name_or_path)
     model = AutoModelForCausalLM.from_pretrained(args.model_name_or_path).train()
-    train, _ = data_args.build(tokenizer, config=model.config)
+    train, _ = data_args.build(tokenizer, config=model.config, seed=args.seed)
     if not batching.max_tokens and not batching.max_rows:
         batching.max_rows = 8
 
-    sampler = TokenBatchSampler(
-        train.lengths, batching, seed=args.seed, num_replicas=ranks, rank=accelerator.process_index
-    )
-    loader = torch.utils.data.DataLoader(
-        train, batch_sampler=sampler, collate_fn=data_args.collator(train, model=model)
-    )
-    steps = count_training_steps(loader, args.num_train_epochs, args.gradient_accumulation_steps)
+    accumulation, collate = args.gradient_accumulation_steps, data_args.collator(train, model=model)
+    if batching.tokens_per_step and accumulation != 1:
+        raise SystemExit("--tokens_per_step makes as many passes as a step needs: leave out the accumulation.")
+    kind = TokenStepSampler if batching.tokens_per_step else TokenBatchSampler
+    sampler = kind(train.lengths, batching, seed=args.seed, num_replicas=ranks, rank=accelerator.process_index)
+    steps = count_training_steps(sampler, args.num_train_epochs, accumulation)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
     schedule = get_scheduler("linear", optimizer, args.warmup_steps, steps)
-    # Not the loader, which is this rank's share already; nor the schedule, which would then step once for each rank.
+    # Not the schedule, which would then step once for each rank.
     model, optimizer = accelerator.prepare(model, optimizer)
 
-    def groups() -> Iterator[list]:
+    def load(rows: list[int]) -> dict:
+        batch = collate([train[row] for row in rows or [0]])
+        if not rows:  # a step with too few rows for every rank: this pass only keeps the ranks together
+            batch["labels"] = torch.full_like(batch["labels"], -100)
+        return send_to_device(batch, accelerator.device)
+
+    def groups() -> Iterator[list[dict]]:
+        """This rank's batches of each step."""
         for epoch in itertools.count():
             sampler.set_epoch(epoch)
-            batches = iter(loader)
-            while group := list(itertools.islice(batches, args.gradient_accumulation_steps)):
-                yield send_to_device(group, accelerator.device)
+            for group in sampler if batching.tokens_per_step else in_groups(sampler, accumulation):
+                yield list(map(load, group))
 
     for step, group in enumerate(itertools.islice(groups(), steps), 1):
         targets = [(batch["labels"] != -100).sum() for batch in group]
@@ -74,7 +87,7 @@ def main() -> Accelerator:
                 loss = torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / total
                 accelerator.backward(loss * ranks)  # the ranks' gradients are averaged
             step_loss += loss.detach()
-        log = {"step": step, "of": steps, "lr": schedule.get_last_lr()[0]}
+        log = {"step": step, "of": steps, "lr": schedule.get_last_lr()[0], "target_tokens": total.item()}
         accelerator.print(json.dumps(log | {"loss": accelerator.reduce(step_loss, "sum").item()}))
         optimizer.step()
         schedule.step()

@@ -43,13 +43,14 @@ def main() -> None:
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer))
 
-    train, evaluation = data_args.build(tokenizer, config=config)
+    seed = args.seed if args.data_seed is None else args.data_seed
+    train, evaluation = data_args.build(tokenizer, config=config, seed=seed)
     if args.do_eval and evaluation is None:
         parser.error("Evaluation needs --eval_data_files or --validation_split_percentage.")
     trainer = MultiFileTrainer(
         model,
         args,
-        data_collator=data_args.collator(evaluation if train is None else train),
+        data_collator=data_args.collator(evaluation if train is None else train, model=model),
         train_dataset=train,
         eval_dataset=evaluation,
         processing_class=tokenizer,

@@ -123,7 +123,8 @@ def main() -> None:
 
     train = evaluation = None
     if data_args.train_data_files or data_args.eval_data_files or not model_args.predict_files:
-        train, evaluation = data_args.build(source, target_tokenizer=target)
+        seed = args.seed if args.data_seed is None else args.data_seed
+        train, evaluation = data_args.build(source, target_tokenizer=target, seed=seed)
     trainer = MultiFileSeq2SeqTrainer(
         model,
         args,
@@ -146,7 +147,8 @@ def main() -> None:
     if model_args.predict_files:
         files = {"train_data_files": None, "eval_data_files": model_args.predict_files, "eval_target_files": None}
         columns = (data_args.columns or ["source"])[:1]
-        _, sources = dataclasses.replace(data_args, **files, columns=columns, max_eval_samples=None).build(source)
+        every_row = {"max_eval_samples": None, "validation_split_percentage": None}
+        _, sources = dataclasses.replace(data_args, **files, **every_row, columns=columns).build(source)
         args.predict_with_generate = True
         texts = decode(trainer.predict(sources).predictions)
         if args.should_save:

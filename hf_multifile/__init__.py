@@ -16,7 +16,7 @@ from hf_multifile.errors import BadRecordError
 from hf_multifile.tokens.vocab import tokenizer_from_vocab
 from hf_multifile.training.batching import Batching
 from hf_multifile.training.callback import ExactStepsCallback
-from hf_multifile.training.samplers import TokenBatchSampler
+from hf_multifile.training.samplers import TokenBatchSampler, TokenStepSampler
 from hf_multifile.training.steps import UNKNOWN_STEPS, count_training_steps
 
 if TYPE_CHECKING:
@@ -41,6 +41,7 @@ __all__ = [
     "RowStream",
     "Rows",
     "TokenBatchSampler",
+    "TokenStepSampler",
     "count_training_steps",
     "mix",
     "to_hf_dataset",

@@ -1,5 +1,6 @@
 """DataArguments: the datasets as flags for `HfArgumentParser`."""
 
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,8 +11,10 @@ from hf_multifile.data.base import Rows, picked
 from hf_multifile.data.dataset import MultiFileDataset
 from hf_multifile.data.mixing import mix
 from hf_multifile.data.pairs import MultiFilePairDataset
+from hf_multifile.data.released import note_seeded
 from hf_multifile.data.selection import Head
 from hf_multifile.data.stream import RowStream
+from hf_multifile.data.tails import with_tails
 from hf_multifile.options import (
     CacheOptions,
     CollatorFlags,
@@ -21,11 +24,13 @@ from hf_multifile.options import (
     Patterns,
     RowOptions,
     WithFlag,
+    changed,
     option,
     strict_init,
 )
 from hf_multifile.tokens import definition
 
+logger = logging.getLogger(__name__)
 _NO_LIMIT = 10**8  # tokenizers without a maximum say 10**30
 Files = WithFlag[Patterns | None, list[str] | None]
 Count = WithFlag[int | float | None, int | None]
@@ -99,11 +104,16 @@ class DataArguments(_Sources, _Rows, _Pairs, FileOptions, CacheOptions, Collator
         for name in ("max_train_samples", "max_eval_samples"):
             require(getattr(self, name) is None or getattr(self, name) >= 1, name, "at least 1", getattr(self, name))
 
-    def build(self, tokenizer: Any, *, config: Any = None, target_tokenizer: Any = None) -> tuple[Any, Any]:
+    def build(
+        self, tokenizer: Any, *, config: Any = None, target_tokenizer: Any = None, seed: int = 0, **dataset_options: Any
+    ) -> tuple[Any, Any]:
         """`(train, eval)`; one without files is None. Evaluation drops nothing.
 
-        `config`, the model's, caps the default `block_size`, which is otherwise the tokenizer's maximum.
+        `config`, the model's, caps the default `block_size`, which is otherwise the tokenizer's maximum. `seed` draws
+        the training rows of a mix and orders a stream; the held-out rows do not follow it. `dataset_options`, such as
+        `reader`, go to every dataset.
         """
+        self._warn_of_idle_flags()
         tokenizer = definition.load(tokenizer)
         if not self.train_data_files and not self.eval_data_files:
             raise ValueError('There are no files. Pass --train_data_files, such as --train_data_files "corpus/*.txt".')
@@ -113,16 +123,17 @@ class DataArguments(_Sources, _Rows, _Pairs, FileOptions, CacheOptions, Collator
             require(size < _NO_LIMIT, "--block_size", "given, since the tokenizer states no maximum", self.block_size)
 
         def dataset(files: Any, targets: Any, **changes: Any) -> Rows:
-            values = vars(self) | changes
-            reading = FileOptions.within(values) | CacheOptions.within(values)
+            own = PairOptions if self.pairs else RowOptions
+            options = FileOptions.within(vars(self)) | CacheOptions.within(vars(self)) | own.within(vars(self))
+            options |= dataset_options | own.within(changes)
             if self.pairs:
-                options = reading | PairOptions.within(values)
                 return MultiFilePairDataset(
                     files, tokenizer, size, target_files=targets, target_tokenizer=target_tokenizer, **options
                 )
-            return MultiFileDataset(files, tokenizer, size, **reading, **RowOptions.within(values))
+            return MultiFileDataset(files, tokenizer, size, **options)
 
         train: Any = None
+        unseeded: Any = None  # its split gives the same held-out rows for every seed
         evaluation: Any = None
         if self.train_data_files and self.train_data_weights:
             patterns, weights = _as_list(self.train_data_files), list(self.train_data_weights)
@@ -130,26 +141,51 @@ class DataArguments(_Sources, _Rows, _Pairs, FileOptions, CacheOptions, Collator
             require(len(weights) == len(patterns), "--train_data_weights", rule, weights)
             targets = _as_list(self.train_target_files or []) or [None] * len(patterns)
             require(len(targets) == len(patterns), "--train_target_files", rule, len(targets))
-            train = mix(list(map(dataset, patterns, targets)), weights, total_tokens=self.total_tokens)
+            sources = list(map(dataset, patterns, targets))
+            train, unseeded = (mix(sources, weights, total_tokens=self.total_tokens, seed=each) for each in (seed, 0))
         elif self.train_data_files:
-            train = dataset(self.train_data_files, self.train_target_files)
+            train = unseeded = dataset(self.train_data_files, self.train_target_files)
         if self.eval_data_files:
-            chunking = "split" if self.chunking == "truncate" else self.chunking
+            chunking = dataset_options.get("chunking", self.chunking).replace("truncate", "split")
             whole = {"drop_remainder": False, "min_tokens": 1, "too_long": "truncate", "chunking": chunking}
             evaluation = dataset(self.eval_data_files, self.eval_target_files, **whole)
         elif self.validation_split_percentage:
-            train, evaluation = train.train_test_split(self.validation_split_percentage / 100).values()
+            share = self.validation_split_percentage / 100
+            train, evaluation = (
+                train.train_test_split(share)["train"],
+                with_tails(unseeded.train_test_split(share)["test"]),
+            )
         train, evaluation = _head(train, self.max_train_samples), _head(evaluation, self.max_eval_samples)
         if self.streaming and train is not None:
             require(isinstance(train, MultiFileDataset), "--streaming", "off for pairs and mixes", True)
-            train = train.stream(self.stream_min_pool_size, self.stream_pool_size)
+            train = train.stream(self.stream_min_pool_size, self.stream_pool_size, seed)
+        if seed and train is not None and (self.streaming or self.train_data_weights):
+            note_seeded(train)
         return train, evaluation
 
     def collator(self, dataset: Rows | RowStream, **options: Any) -> Any:
         """The dataset's collator, with these flags. `options`, such as `model`, go to it as they are."""
+        if self.mlm and self.pairs:
+            raise ValueError("--mlm masks single texts, so it does not go with --pairs. Leave out one of them.")
         if self.mlm:
             options = {"mlm_probability": self.mlm_probability, "whole_word_mask": self.whole_word_mask, **options}
         return dataset.collator(**({"pad_to_max_length": True} if self.pad_to_max_length else {}) | options)
+
+    def _warn_of_idle_flags(self) -> None:
+        idle = {
+            "with --pairs": (self.pairs, "chunking overlap drop_remainder mlm add_eos line_by_line"),
+            "without --pairs": (not self.pairs, "source_prefix too_long"),
+            "with --mlm": (self.mlm, "add_eos"),
+            "without --mlm": (not self.mlm, "mlm_probability whole_word_mask"),
+            "without --streaming": (not self.streaming, "stream_min_pool_size stream_pool_size"),
+            f"with --chunking {self.chunking}": (self.chunking != "concat", "drop_remainder"),
+            "with --eval_data_files": (self.eval_data_files, "validation_split_percentage"),
+            "without --eval_data_files": (not self.eval_data_files, "eval_target_files"),
+        }
+        given = {name for name, value in changed(self).items() if value is not None}
+        for when, (applies, names) in idle.items():
+            if applies and (flags := [f"--{name}" for name in names.split() if name in given]):
+                logger.warning(f"{' and '.join(flags)} will have no effect {when}.")
 
 
 def _as_list(patterns: Patterns) -> list[Any]:

@@ -10,10 +10,11 @@ from typing import Any
 import datasets
 import numpy as np
 import pyarrow as pa
+import torch
 
 from hf_multifile.checks import strict
 from hf_multifile.compat import data_files_as_written
-from hf_multifile.data.base import Rows
+from hf_multifile.data.base import Rows, is_customized
 from hf_multifile.data.dataset import MultiFileDataset
 from hf_multifile.data.pairs import MultiFilePairDataset
 from hf_multifile.hashing import digest
@@ -46,14 +47,19 @@ class MultiFileBuilder(datasets.ArrowBasedBuilder):
                 self.rows[split] = MultiFilePairDataset(files, target_files=targets.get(split), **options)
             else:
                 self.rows[split] = MultiFileDataset(files, **options)
-        # datasets would key its copy on paths and times; the fingerprint sees the content and the tokenizer.
-        super().__init__(config_name=digest([(split, rows.fingerprint) for split, rows in self.rows.items()]), **own)
+        super().__init__(config_name=digest([(split, self._key(rows)) for split, rows in self.rows.items()]), **own)
+
+    def _key(self, rows: Rows) -> str:
+        """Of the Arrow copy. datasets would go by paths and times; the fingerprint sees content and tokenizer."""
+        key = rows.fingerprint
+        for row in range(len(rows)) if is_customized(rows) else ():  # only the items show what a subclass does
+            key = digest(key, {name: np.asarray(cell).tolist() for name, cell in _columns(rows, row).items()})
+        return key
 
     def _info(self) -> datasets.DatasetInfo:
-        columns = {name for rows in self.rows.values() for name in _columns(rows, 0)}
-        return datasets.DatasetInfo(
-            features=datasets.Features({name: datasets.Sequence(datasets.Value("int32")) for name in sorted(columns)})
-        )
+        first = {name: value for rows in self.rows.values() for name, value in _columns(rows, 0).items()}
+        schema = pa.schema({name: _arrow_type(first[name]) for name in sorted(first)})
+        return datasets.DatasetInfo(features=datasets.Features.from_arrow_schema(schema))
 
     def _split_generators(self, dl_manager: Any) -> list[datasets.SplitGenerator]:
         generators = []
@@ -67,8 +73,14 @@ class MultiFileBuilder(datasets.ArrowBasedBuilder):
         for first, stop in shards:
             for start in range(first, stop, _TABLE_ROWS):
                 items = [_columns(self.rows[split], row) for row in range(start, min(start + _TABLE_ROWS, stop))]
-                names, kind = self.info.features, pa.list_(pa.int32())
-                yield start, pa.table({name: pa.array([item.get(name) for item in items], kind) for name in names})
+                schema = self.info.features.arrow_schema
+                yield start, pa.table({name: [item.get(name) for item in items] for name in schema.names}, schema)
+
+
+class _StreamingBuilder(MultiFileBuilder):
+    def _key(self, rows: Rows) -> str:
+        """It makes no copy, so it need not read a subclass's items."""
+        return rows.fingerprint
 
 
 @strict
@@ -76,19 +88,32 @@ def to_hf_dataset(dataset: Any, *, streaming: bool = False, num_proc: int | None
     """Any of our map-style datasets as a `datasets.Dataset`: an Arrow copy, unless `streaming`."""
     if not isinstance(dataset, Rows):
         raise TypeError(f"to_hf_dataset takes a map-style dataset of hf_multifile, but got {type(dataset).__name__}.")
-    builder = MultiFileBuilder({"train": dataset}, cache_dir=cache_dir)
     if streaming:
-        return builder.as_streaming_dataset("train")
+        return _StreamingBuilder({"train": dataset}, cache_dir=cache_dir).as_streaming_dataset("train")
+    builder = MultiFileBuilder({"train": dataset}, cache_dir=cache_dir)
     builder.download_and_prepare(num_proc=num_proc)
     return builder.as_dataset("train")
 
 
-def _columns(rows: Rows, row: int) -> dict[str, np.ndarray]:
-    item = {name: tensor.numpy().astype(np.int32) for name, tensor in rows[row].items()}
+def _columns(rows: Rows, row: int) -> dict[str, Any]:
+    item = {name: _cell(value) for name, value in rows[row].items()}
     if "position_ids" in item:  # TRL reads the documents' lengths, not their positions
-        starts = np.flatnonzero(item["position_ids"] == 0)
+        starts = np.flatnonzero(np.asarray(item["position_ids"]) == 0)
         item["seq_lengths"] = np.diff(starts, append=len(item["position_ids"])).astype(np.int32)
     return item
+
+
+def _cell(value: Any) -> Any:
+    """A row of ids as an array, which Arrow takes fastest. A subclass may add values of any other type."""
+    if not isinstance(value, torch.Tensor | np.ndarray):
+        return value
+    array = np.asarray(value)
+    return array if array.ndim == 1 else array.tolist()
+
+
+def _arrow_type(cell: Any) -> pa.DataType:
+    is_ids = isinstance(cell, np.ndarray) and cell.dtype.kind in "iu"
+    return pa.list_(pa.int32()) if is_ids else pa.array([cell]).type
 
 
 def _with_token(storage_options: Any, token: str | bool) -> dict[str, Any]:

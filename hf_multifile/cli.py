@@ -19,6 +19,7 @@ from hf_multifile.cache import upkeep
 from hf_multifile.cache.folder import cache_root
 from hf_multifile.checks import require
 from hf_multifile.data.base import Rows, table_of
+from hf_multifile.data.collators import Padding
 from hf_multifile.tokens import definition
 from hf_multifile.training.batching import Batching
 from hf_multifile.training.ordering import training_order
@@ -86,11 +87,11 @@ def _data(command: str, argv: list[str]) -> None:
         run.add_argument("--gradient_accumulation_steps", type=int, default=1, help="Batches a step.")
         run.add_argument("--num_replicas", "--ranks", type=int, default=1, help="Processes that train.")
         run.add_argument("--num_train_epochs", "--epochs", type=float, default=3.0, help="Passes over the rows.")
-        run.add_argument("--seed", type=int, default=42, help="The run's; a token budget's count depends on it.")
+        run.add_argument("--seed", type=int, default=42, help="The run's; a mix and a token budget depend on it.")
     data, *batching, flags = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
     data.streaming = False
     tokenizers = [definition.load(name) for name in (flags.tokenizer, flags.target_tokenizer) if name]
-    built = data.build(tokenizers[0], target_tokenizer=tokenizers[-1])
+    built = data.build(tokenizers[0], target_tokenizer=tokenizers[-1], seed=getattr(flags, "seed", 0))
     datasets = {name: rows for name, rows in zip(("train", "eval"), built, strict=True) if rows is not None}
     with _executor(getattr(flags, "dask_scheduler", None)) as executor:
         reports = {name: rows.prepare(executor) for name, rows in datasets.items()}
@@ -100,7 +101,8 @@ def _data(command: str, argv: list[str]) -> None:
         shown = flags.row or sorted({0, len(rows) // 2, len(rows) - 1})
         results[name] |= {"histogram": _histogram(rows.lengths), "rows": [_row(rows, row, tokenizers) for row in shown]}
         if name == "train":
-            results[name]["steps"] = _steps(rows, batching[0], flags)
+            padding = Padding(table_of(rows).longest if data.pad_to_max_length else 0)
+            results[name]["steps"] = _steps(rows, batching[0], flags, padding)
     if flags.json:
         print(json.dumps(results, indent=2))
         return
@@ -140,14 +142,14 @@ def _row(rows: Rows, row: int, tokenizers: list[Any]) -> dict[str, Any]:
     return result | {"documents": [location._asdict() for location in rows.locate(row)]}
 
 
-def _steps(rows: Rows, batching: Batching, flags: argparse.Namespace) -> int:
+def _steps(rows: Rows, batching: Batching, flags: argparse.Namespace, padding: Padding) -> int:
     size, ranks = flags.per_device_train_batch_size, flags.num_replicas
     require(min(size, ranks) >= 1, "the batch size and the number of ranks", "at least 1", (size, ranks))
     accumulation, epochs = flags.gradient_accumulation_steps, flags.num_train_epochs
     require(accumulation >= 1, "gradient_accumulation_steps", "at least 1", accumulation)
     require(epochs >= 0, "num_train_epochs", "at least 0", epochs)
-    budget, team = batching if batching.has_limit else None, Team(ranks, accumulation)
-    _, order = training_order(rows, budget, size, team, flags.seed, batching.drop_last)
+    budget, team = batching if batching.has_limit or batching.tokens_per_step else None, Team(ranks, accumulation)
+    _, order = training_order(rows, budget, size, team, flags.seed, batching.drop_last, padding=padding)
     return math.ceil(epochs * (order.steps or 0))
 
 

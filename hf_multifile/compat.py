@@ -26,7 +26,19 @@ def sharded_by_accelerate(inner: Any, attribute: str) -> bool:
 
 def trainer_being_made(args: Any) -> Any:
     """The Trainer whose constructor is running. `on_init_end` is not told the dataset; later events are too late."""
-    return next((owner for owner in _running("__init__") if getattr(owner, "args", None) is args), None)
+    return _trainer_in("__init__", args)
+
+
+def withhold_next_step(args: Any) -> None:
+    """Makes the running Trainer find no batch, once. Its loop looks at `should_training_stop` only after a step."""
+    trainer = _trainer_in("train", args)
+
+    def nothing(*arguments: Any) -> tuple[list, None]:
+        del trainer.get_batch_samples
+        return [], None
+
+    if trainer is not None:
+        trainer.get_batch_samples = nothing
 
 
 def calling_handler() -> Any:
@@ -64,6 +76,11 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def uses_flash_attention(model: Any) -> bool:
+    """A model's attention has a public setter, but no getter."""
+    return "flash" in str(getattr(getattr(model, "config", None), "_attn_implementation", ""))
+
+
 def set_last_rates(scheduler: Any, rates: list[float]) -> None:
     """What `get_last_lr` returns, and so what the Trainer logs. Only a step would otherwise change it."""
     scheduler._last_lr = rates
@@ -74,6 +91,10 @@ def _frames() -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def _trainer_in(method: str, args: Any) -> Any:
+    return next((owner for owner in _running(method) if getattr(owner, "args", None) is args), None)
 
 
 def _running(method: str) -> Iterator[Any]:

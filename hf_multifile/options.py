@@ -218,7 +218,9 @@ class CollatorOptions(CollatorFlags):
     """The collator's flags, and its options that are no flags."""
 
     model: Any = option(
-        None, "For pairs, adds the decoder_input_ids that label smoothing needs; for packed rows, refuses a leak."
+        None,
+        "For pairs, adds the decoder_input_ids that label smoothing needs. For packed rows, refuses a leak, and "
+        "flattens for flash attention.",
     )
     pad_to_multiple_of: int | None = option(None, "Pad every batch to a multiple of this.")
     seed: int | None = option(None, "Makes masks depend on the row alone, not on torch's random state (mlm).")

@@ -66,7 +66,7 @@ def documents(count, longest=20, seed=0, shortest=1):
 
 
 def text(ids):
-    return " ".join("</s>" if id_ == EOS else str(id_) for id_ in ids)
+    return " ".join({EOS: "</s>", BOS: "<s>"}.get(id_, str(id_)) for id_ in ids)
 
 
 def write(path, content):

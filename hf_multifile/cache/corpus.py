@@ -35,7 +35,7 @@ from hf_multifile.hashing import digest
 from hf_multifile.options import CacheOptions
 from hf_multifile.reading.listing import Listing
 from hf_multifile.reading.reader import PartReader
-from hf_multifile.tokens.definition import Definition, Specials
+from hf_multifile.tokens.definition import Definition, Specials, in_languages, languages_of
 from hf_multifile.tokens.engines.base import cores
 
 
@@ -46,6 +46,7 @@ class Corpus:
     store: Store
     specials: list[Specials]
     tokenizer_key: str
+    vocabulary_key: str  # equal for corpora whose ids mean the same
     _screen: Screen
 
     def __init__(
@@ -58,6 +59,7 @@ class Corpus:
     ) -> None:
         self.listing, self.tokenizers, self.reader, self.options = listing, tokenizers, reader, options
         self.prefix, self.root = prefix, cache_root(options.token_cache_dir)
+        self._languages = list(map(languages_of, tokenizers))  # one tokenizer may be set anew for each dataset
         self.complete = False
         self.tokenized: set[int] = set()  # the files that this object had to tokenize
         self._cursor: Cursor | None = None
@@ -144,9 +146,11 @@ class Corpus:
         """Returns the tokenizers as they are, if it settled them now."""
         if self._cursor or self.complete:
             return None
-        self.specials = [Specials.of(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
         sides, keys = self._define()
-        self.tokenizer_key = digest(keys)
+        self.specials = [Specials.of(side.tokenizer, side.target) for side in sides]
+        self.tokenizer_key = self.vocabulary_key = digest(keys)
+        if any(languages_of(side.tokenizer) for side in sides):
+            self.vocabulary_key = digest([side.vocabulary() for side in sides])
         cache = Cache(self.root / digest(keys, self.prefix), time.time() if self.options.overwrite_cache else 0)
         self.store = Store(cache, [file.name for file in self.listing.files])
         self._screen = Screen(self.store, self.reader.options, self._warned)
@@ -157,7 +161,7 @@ class Corpus:
         else:
             self._cursor = Cursor(snapshot)
             if cache.folder.exists() and not any(side.is_sentencepiece for side in sides):
-                upgrade(cache, self._cursor.tasks, self.reader)
+                upgrade(cache, self._cursor.tasks, self.reader, sides[0].special_ids)
         return sides
 
     def _running(self) -> Runner | None:
@@ -165,7 +169,8 @@ class Corpus:
         return runner if runner and runner.pid == os.getpid() else None  # a fork has no threads
 
     def _define(self) -> tuple[list[Definition], list[str]]:
-        """The tokenizers as they are now, and their fingerprints."""
+        """The tokenizers as they are now, but in the languages that they had at first; and their fingerprints."""
+        self.tokenizers = list(map(in_languages, self.tokenizers, self._languages))
         sides = [Definition(tokenizer, side == 1) for side, tokenizer in enumerate(self.tokenizers)]
         return sides, [side.fingerprint() for side in sides]
 

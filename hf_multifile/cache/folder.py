@@ -6,6 +6,7 @@ Every file appears by an atomic rename, so locks merely save duplicate work.
 
 import contextlib
 import errno
+import itertools
 import os
 import time
 import uuid
@@ -14,10 +15,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import filelock
+import numpy as np
 from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from hf_multifile.cache.pieces import Piece
-from hf_multifile.cache.schema import DAMAGE, FORMAT_VERSION, Memo, Stored, Stretch, Summary
+from hf_multifile.cache.schema import DAMAGE, FORMAT_VERSION, Memo, Run, Stored, Stretch, Summary
 
 T = TypeVar("T", Memo, Summary)
 GROUP = "g"  # starts the name of a piece with several parts; a piece with one part is named by its key
@@ -53,6 +55,14 @@ class Cache:
                 piece.meta()
                 return piece
         return None
+
+    def openers(self, runs: list[Run], special_ids: list[int]) -> set[int]:
+        """The special tokens with which an entry starts. Few corpora have any, so few have to be searched for them."""
+        found: set[int] = set()
+        for name, same_piece in itertools.groupby(runs, lambda run: run.piece):
+            firsts = np.concatenate(list(map(Piece(self.piece_path(name)).first_tokens, same_piece)))
+            found.update(np.unique(firsts[np.isin(firsts, special_ids)]).tolist())
+        return found
 
     def existing_pieces(self, names: set[str]) -> set[str]:
         """Those that may exist. For many names, one listing is quicker than a look for each."""

@@ -61,6 +61,10 @@ class Piece:
         eos = int(np.diff(np.searchsorted(self.eos_entries, [first, stop]))[0])
         return int(self.starts[stop]) - int(self.starts[first]), eos
 
+    def first_tokens(self, run: Run) -> np.ndarray:
+        """Of each entry. That of an entry without tokens means nothing."""
+        return self.tokens.take(self.starts[run.first : run.first + run.entries], mode="clip")
+
     def meta(self) -> PieceMeta:
         try:
             return PieceMeta.loads(self._meta.to_pybytes())

@@ -58,6 +58,7 @@ class Stretch:
     blank: int = 0  # pairs with a blank side
     engines: set[str] = field(default_factory=set)
     remarks: list[Remark] = field(default_factory=list)
+    openers: set[int] = field(default_factory=set)  # the special tokens with which an entry starts
 
     def extend(self, later: "Stretch") -> None:
         self.bad += [bad._replace(origin=len(self.origins) + bad.origin) for bad in later.bad]
@@ -66,12 +67,13 @@ class Stretch:
         self.blank += later.blank
         self.engines |= later.engines
         self.remarks += later.remarks
+        self.openers |= later.openers
 
     def moved(self, files: int, lines: int) -> "Stretch":
         """The same, with this many files and lines before it."""
         origins = [Origin(files + file, member, lines + line, entries) for file, member, line, entries in self.origins]
         remarks = [each._replace(file=files + each.file, line=each.line and lines + each.line) for each in self.remarks]
-        return Stretch(self.runs, origins, self.bad, self.blank, self.engines, remarks)
+        return Stretch(self.runs, origins, self.bad, self.blank, self.engines, remarks, self.openers)
 
 
 class Memo(NamedTuple):
@@ -171,10 +173,11 @@ def _fields(stretch: Stretch) -> dict[str, Any]:
         "engines": sorted(stretch.engines),
         "left_out": [],  # version 0.1.0 needs the key, if it shares the cache
         "remarks": stretch.remarks,
+        "openers": sorted(stretch.openers),
     }
 
 
 def _stretch(fields: dict[str, Any]) -> Stretch:
     runs, origins = list(map(Run._make, fields["runs"])), list(map(Origin._make, fields["parts"]))
     bad, remarks = list(map(BadRecords._make, fields["bad"])), list(map(Remark._make, fields.get("remarks", ())))
-    return Stretch(runs, origins, bad, fields["blank"], set(fields["engines"]), remarks)
+    return Stretch(runs, origins, bad, fields["blank"], set(fields["engines"]), remarks, set(fields.get("openers", ())))

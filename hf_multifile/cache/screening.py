@@ -93,6 +93,7 @@ class Screen:
             stretch.blank - sum(lost),
             stretch.engines,
             remarks,
+            stretch.openers,
         )
 
     def _kept_runs(self, stretch: Stretch, kept: list[bool]) -> list[Run]:

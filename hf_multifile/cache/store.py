@@ -68,6 +68,20 @@ class Store:
     def checksum(self) -> tuple[int, int, int]:
         return combine((run.checksum, run.tokens) for run in self.runs), self.tokens, self.documents
 
+    def checksum_of_first(self, tokens: int) -> int:
+        """Of the entries that hold the first `tokens`, however they are divided into runs."""
+        sums = []
+        for run in self.runs:
+            if tokens <= 0:
+                break
+            if run.tokens > tokens:
+                piece = self.open(run)
+                entries = int(np.searchsorted(np.cumsum(self.sizes(run, piece)), tokens)) + 1
+                run = piece.run(run.first, run.first + entries, run.continued, run.open)
+            sums.append((run.checksum, run.tokens))
+            tokens -= run.tokens
+        return combine(sums)
+
     def open(self, run: Run) -> Piece:
         try:
             return Piece(self.cache.piece_path(run.piece))

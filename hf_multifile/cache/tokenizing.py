@@ -28,7 +28,7 @@ class PieceMaker:
 
     def __init__(self, sides: list[Definition], prefix: str, workers: int) -> None:
         self.sides, self.prefix, self.workers = sides, prefix, workers
-        self.stop = threading.Event()
+        self.stop, self.special_ids = threading.Event(), sides[0].special_ids
         calls = threading.Lock()  # the sides may be one tokenizer
         self.encoders = [Encoder(side, workers, calls, self.stop) for side in sides]
         find_cut = self.encoders[0].find_cut

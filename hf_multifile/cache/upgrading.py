@@ -10,7 +10,7 @@ from hf_multifile.cache.tasks import Task
 from hf_multifile.reading.reader import PartReader
 
 
-def upgrade(cache: Cache, tasks: list[Task], reader: PartReader) -> None:
+def upgrade(cache: Cache, tasks: list[Task], reader: PartReader, special_ids: list[int]) -> None:
     """For a tokenizer whose ids 0.1.0 always got right."""
     for task in tasks:
         memos: list[Memo] = []
@@ -18,6 +18,7 @@ def upgrade(cache: Cache, tasks: list[Task], reader: PartReader) -> None:
             memos.append(memo)
         if memos and memos[-1].last and _is_right(task, memos, cache, reader):
             for number, memo in enumerate(memos):
+                memo.stretch.openers = cache.openers(memo.stretch.runs, special_ids)
                 cache.write(memo, task.key, number)
 
 

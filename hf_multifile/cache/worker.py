@@ -153,6 +153,7 @@ class Worker:
 
     def _memo(self, placed: list[_Placed], remarks: list[Remark], last: bool) -> Memo:
         stretch = Stretch(self._runs(placed), remarks=list(remarks))
+        stretch.openers = self.cache.openers(stretch.runs, self.maker.special_ids)
         for file, part, _, engine, stored in placed:
             if stored.first_bad and stored.bad:
                 stretch.bad.append(BadRecords(len(stretch.origins), stored.bad, *stored.first_bad))

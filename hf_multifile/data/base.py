@@ -118,6 +118,11 @@ def table_of(dataset: Rows) -> RowTable:
     return dataset._row_table
 
 
+def is_customized(dataset: Rows) -> bool:
+    """Whether a subclass changes the items, so that neither the row format nor the fingerprint says what they hold."""
+    return type(dataset).__getitem__ is not Rows.__getitem__ or table_of(dataset).is_customized
+
+
 def with_table(dataset: T, table: RowTable) -> T:
     """A copy of the dataset, with its class and attributes, that serves the rows of `table`."""
     if table is dataset._row_table:

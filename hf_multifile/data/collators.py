@@ -2,12 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from hf_multifile.compat import wrapped
+
 Items = Sequence[Mapping[str, Any]]
+
+
+class Padding(NamedTuple):
+    """What a collator adds beyond a batch's longest row."""
+
+    pad_to: int = 0
+    pad_to_multiple_of: int = 1
+
+    def width(self, longest: Any) -> Any:
+        """That of a batch whose longest row has this length, or of one for each length in an array."""
+        return -(-np.maximum(self.pad_to, longest) // self.pad_to_multiple_of) * self.pad_to_multiple_of
 
 
 @dataclass(kw_only=True)
@@ -26,25 +39,39 @@ class Collator:
             batch["labels"] = self.pad(items, "labels", -100)[0]
         return batch
 
-    def width(self, longest: int) -> int:
-        """That of a batch whose longest row has this length."""
-        multiple = self.pad_to_multiple_of or 1
-        return -(-max(self.pad_to, longest) // multiple) * multiple
+    @property
+    def padding(self) -> Padding:
+        return Padding(self.pad_to, self.pad_to_multiple_of or 1)
 
     def pad(self, items: Items, key: str, value: int) -> tuple[torch.Tensor, np.ndarray | None]:
         """The padded rows, and which places are not padding; None if all."""
         rows = [item[key] for item in items]
         if not isinstance(rows[0], torch.Tensor):  # rows of a datasets.Dataset
             rows = [torch.tensor(row, dtype=torch.int64) for row in rows]
-        elif (whole := _already_joined(rows)) is not None and self.width(whole.shape[1]) == whole.shape[1]:
+        elif (whole := _already_joined(rows)) is not None and self.padding.width(whole.shape[1]) == whole.shape[1]:
             return whole, None
         sizes, flat = list(map(torch.Tensor.numel, rows)), torch.cat(rows)
-        width = self.width(max(sizes))
+        width = int(self.padding.width(max(sizes)))
         if min(sizes) == width:
             return flat.view(-1, width), None
         padded, filled = np.full((len(rows), width), value, np.int64), np.arange(width) < np.array(sizes)[:, None]
         padded[filled] = flat.numpy()
         return torch.from_numpy(padded), filled
+
+
+def innermost(collate: Any) -> Any:
+    """The collator inside the trainers' wrappers."""
+    return [collate, *wrapped(collate, "data_collator")][-1]
+
+
+def padding_of(collate: Any) -> Padding:
+    """Of our collators and of those of transformers."""
+    collator = innermost(collate)
+    if isinstance(collator, Collator):
+        return collator.padding
+    is_fixed = getattr(collator, "padding", None) == "max_length"
+    pad_to = (collator.max_length or collator.tokenizer.model_max_length) if is_fixed else 0
+    return Padding(pad_to, getattr(collator, "pad_to_multiple_of", None) or 1)
 
 
 def _already_joined(rows: list[torch.Tensor]) -> torch.Tensor | None:

@@ -1,5 +1,6 @@
 """MultiFileDataset: rows for causal and masked language modeling."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -31,6 +32,8 @@ from hf_multifile.reading import shapes
 from hf_multifile.reading.listing import list_files
 from hf_multifile.reading.reader import PartReader
 from hf_multifile.tokens import definition
+
+logger = logging.getLogger(__name__)
 
 
 @describes(RowOptions, ReadOptions, CacheOptions)
@@ -82,6 +85,11 @@ class MultiFileDataset(Rows):
         corpus = Corpus(list_files(data_files, None, reading), tokenizers, part_reader, cache)
         super().__init__(TextTable(corpus, _row_format(rows), block_size, rows))
         self.block_size = block_size
+        if rows.add_eos and not rows.mlm and tokenizers[0].eos_token_id is None and not corpus.input_specials.suffix:
+            logger.warning(
+                "add_eos has no EOS to add, and the tokenizer puts nothing after a text, so no token marks where a "
+                "document ends. Set tokenizer.eos_token, or pass add_eos=False."
+            )
 
     @strict
     def stream(self, min_pool_size: int = 10_000, pool_size: int = 100_000, seed: int | None = 0) -> RowStream:

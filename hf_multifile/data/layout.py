@@ -18,6 +18,7 @@ class Frame(NamedTuple):
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()
     merge_eos: bool = False  # the suffix is EOS, and a document that ends in EOS already goes without
+    merge_bos: bool = False  # the same for the prefix and a document's start
 
 
 class Documents(NamedTuple):
@@ -25,7 +26,7 @@ class Documents(NamedTuple):
 
     offsets: np.ndarray  # where each starts, and then where the last one ends
     sizes: np.ndarray  # its own tokens
-    prefix: int
+    prefixes: np.ndarray  # the positions before them
 
     def containing(self, positions: np.ndarray) -> np.ndarray:
         return np.minimum(np.searchsorted(self.offsets, positions, "right"), len(self.sizes)) - 1
@@ -41,7 +42,7 @@ class Documents(NamedTuple):
         """How many tokens of each range are no special tokens."""
         positions = np.stack([starts, stops])
         index = self.containing(positions)
-        inside = np.clip(positions - self.offsets[index] - self.prefix, 0, self.sizes[index])
+        inside = np.clip(positions - self.offsets[index] - self.prefixes[index], 0, self.sizes[index])
         before = (np.cumsum(self.sizes) - self.sizes)[index] + inside
         return before[1] - before[0]
 
@@ -61,12 +62,21 @@ class _Offsets:
         return self.starts[entry] + entry * self.extra - merged - self.origin
 
 
+class Measures(NamedTuple):
+    """Of some entries or documents. All are 0 for one that is left out."""
+
+    sizes: np.ndarray  # its own tokens
+    widths: np.ndarray  # in the layout
+    prefixes: np.ndarray  # the positions before its own tokens
+
+
 class _MappedRun(NamedTuple):
     tokens: np.ndarray
     starts: Any  # of the entries in `tokens`
     offsets: Any  # of the entries in the layout, from the run's start
     prefix: tuple[int, ...]
     kept_offsets: Any  # without the entries that are left out
+    bos: int | None  # an entry that starts with it goes without the prefix
 
 
 class Layout:
@@ -87,6 +97,12 @@ class Layout:
     def length(self) -> int:
         return self.run_offsets[-1]
 
+    @property
+    def _bos(self) -> int | None:
+        """The prefix, if some document starts with that token itself."""
+        frame = self.frame
+        return frame.prefix[0] if frame.merge_bos and frame.prefix[0] in self.store.whole.openers else None
+
     def extend(self) -> None:
         runs, frame = self.store.runs, self.frame
         for index in range(len(self.run_offsets) - 1, len(runs)):
@@ -101,36 +117,37 @@ class Layout:
             begun = run.entries - run.continued
             if index in self._short:
                 own = width = begun = 0
-            elif self.min_tokens <= 1 or run.continued or run.open:  # no piece is opened
+            elif (self.min_tokens <= 1 or run.continued or run.open) and self._bos is None:  # no piece is opened
                 suffixes = run.entries * len(frame.suffix) - run.eos * frame.merge_eos
                 own = run.tokens
                 width = own + begun * len(frame.prefix) + suffixes * (not run.open)
             else:
-                sizes, widths = self._measure(index, self.store.open(run))
-                own, width, begun = int(sizes.sum()), int(widths.sum()), int(np.count_nonzero(widths))
+                sizes, widths, _ = self._measure(index, self.store.open(run))
+                own, width, begun = int(sizes.sum()), int(widths.sum()), int(np.count_nonzero(widths)) - run.continued
             self.tokens += own
             self.run_offsets.append(self.length + width)
             self._run_documents.append(self._run_documents[-1] + begun)
 
-    def stretches(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The own tokens and the width in the layout of every document, about a piece at a time."""
+    def stretches(self) -> Iterator[Measures]:
+        """Of every document, about a piece at a time."""
         fragments = []
         for index, run in enumerate(self.store.runs):
             fragments.append(self._measure(index, self.store.open(run)))
             if not run.open:
-                sizes, widths = np.sum(fragments, axis=0) if run.continued else fragments[0]
-                yield (sizes[widths > 0], widths[widths > 0]) if self.min_tokens > 1 else (sizes, widths)
+                whole = Measures(*np.sum(fragments, axis=0)) if run.continued else fragments[0]
+                yield Measures(*(each[whole.widths > 0] for each in whole)) if self.min_tokens > 1 else whole
                 fragments = []
 
     @cached_property
     def documents(self) -> Documents:
         """Of a finished store."""
         offsets, sizes = np.zeros(self._run_documents[-1] + 1, np.int64), np.empty(self._run_documents[-1], np.int64)
-        at = 0
-        for own, widths in self.stretches():
+        prefixes, at = np.empty(len(sizes), np.uint8), 0
+        for own, widths, before in self.stretches():
+            prefixes[at : at + len(own)] = before
             sizes[at : at + len(own)], offsets[at + 1 : at + 1 + len(own)] = own, offsets[at] + np.cumsum(widths)
             at += len(own)
-        return Documents(offsets, sizes, len(self.frame.prefix))
+        return Documents(offsets, sizes, prefixes)
 
     def start_of(self, document: int) -> int:
         """`documents.offsets[document]`, without that array."""
@@ -151,20 +168,20 @@ class Layout:
         run_offsets, mapped, size = self.run_offsets, self._mapped, rows.shape[1]
         for row, start in enumerate(starts):
             index = bisect_right(run_offsets, start) - 1
-            tokens, entry_starts, offsets, prefix, _ = mapped.get(index) or self._map(index)
+            tokens, entry_starts, offsets, prefix, _, bos = mapped.get(index) or self._map(index)
             entry = bisect_right(offsets, start - run_offsets[index]) - 1
             skip = start - run_offsets[index] - offsets[entry] - len(prefix)
             first = entry_starts[entry] + skip
-            if skip >= 0 and first + size <= entry_starts[entry + 1]:  # within one document, as most rows of long ones
+            if skip >= 0 and first + size <= entry_starts[entry + 1] and bos is None:  # as most rows of long documents
                 rows[row] = tokens[first : first + size]
             else:
                 self._fill(rows[row], start, None)
 
     def _fill(self, ids: np.ndarray, start: int, added: list[int] | None) -> None:
         size, suffix = len(ids), self.frame.suffix
-        for (tokens, starts, _, prefix, _), _, entry, begin, end in self._entries(start, start + size):
+        for (tokens, starts, _, prefix, _, bos), _, entry, begin, end in self._entries(start, start + size):
             first = starts[entry]
-            body = begin + len(prefix)
+            body = begin if bos is not None and tokens[first] == bos else begin + len(prefix)
             tail = body + starts[entry + 1] - first
             low, high = max(body, 0), min(tail, size)
             if low < high:
@@ -196,30 +213,32 @@ class Layout:
                     yield mapped, index, entry, begin, end
                 begin, entry = end, entry + 1
 
-    def _measure(self, index: int, piece: Any) -> tuple[np.ndarray, np.ndarray]:
-        """Each entry's own tokens and its width in the layout; both are 0 for one that is left out."""
+    def _measure(self, index: int, piece: Any) -> Measures:
         run, frame = self.store.runs[index], self.frame
         sizes = self.store.sizes(run, piece)
-        widths = sizes + len(frame.prefix) * (not run.continued) + len(frame.suffix) * (not run.open)
+        prefixes = np.full(len(sizes), 0 if run.continued else len(frame.prefix), np.uint8)
+        if self._bos is not None:
+            prefixes[piece.first_tokens(run) == self._bos] = 0
+        widths = sizes + prefixes + len(frame.suffix) * (not run.open)
         if frame.merge_eos and run.eos and not run.open:
             at = np.searchsorted(piece.eos_entries, run.first)
             widths[piece.eos_entries[at : at + run.eos] - run.first] -= 1
         kept = index not in self._short if run.continued or run.open else sizes >= self.min_tokens
-        return sizes * kept, widths * kept
+        return Measures(sizes * kept, widths * kept, prefixes * kept)
 
     def _map(self, index: int) -> _MappedRun:
         run, frame = self.store.runs[index], self.frame
         piece = self.store.open(run)
         starts = piece.starts[run.first : run.first + run.entries + 1].data
-        if self.min_tokens <= 1 and run.entries > 64:
+        if self.min_tokens <= 1 and run.entries > 64 and self._bos is None:
             eos_entries = piece.eos_entries.data if frame.merge_eos else ()
             offsets: Any = _Offsets(starts, eos_entries, run.first, len(frame.prefix + frame.suffix))
         else:
-            offsets = np.concatenate([[0], np.cumsum(self._measure(index, piece)[1])]).data
+            offsets = np.concatenate([[0], np.cumsum(self._measure(index, piece).widths)]).data
         if len(self._mapped) >= _MAX_MAPS:
             self._mapped.pop(next(iter(self._mapped)), None)
         kept = np.unique(offsets).data if self.min_tokens > 1 else offsets
         mapped = self._mapped[index] = _MappedRun(
-            piece.tokens, starts, offsets, () if run.continued else frame.prefix, kept
+            piece.tokens, starts, offsets, () if run.continued else frame.prefix, kept, self._bos
         )
         return mapped

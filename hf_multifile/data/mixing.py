@@ -12,7 +12,7 @@ import numpy as np
 
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import require, strict
-from hf_multifile.data.base import Rows, table_of, with_table
+from hf_multifile.data.base import Rows, is_customized, table_of, with_table
 from hf_multifile.data.permutation import permute
 from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.selection import Head, Selection
@@ -84,6 +84,10 @@ class MixTable(RowTable):
         self.corpora = [corpus for table in tables for corpus in table.corpora]
         self.format, self.longest = tables[0].format, max(table.longest for table in tables)
 
+    @property
+    def is_customized(self) -> bool:
+        return any(map(is_customized, self.sources))
+
     @cached_property
     def size(self) -> int:
         return len(self._drawn[0])
@@ -153,7 +157,7 @@ class MixTable(RowTable):
         """Each row's source, and its row there."""
         for corpus in self.corpora:
             corpus.open()
-        if len({corpus.tokenizer_key for corpus in self.corpora}) > 1:
+        if len({corpus.vocabulary_key for corpus in self.corpora}) > 1:
             raise ValueError("The sources of a mix have different tokenizers, so equal ids would mean different text.")
         most = min(int(self.sources[at].lengths.sum()) / self.shares[at] for at in self.used)
         total, drawn = self.total_tokens or most, []

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,6 +16,14 @@ from hf_multifile.hashing import digest
 from hf_multifile.options import CollatorOptions
 
 
+class Pick(Protocol):
+    def apply(self, table: RowTable, rows: np.ndarray | None) -> np.ndarray:
+        """Those that it keeps of some `rows` of the table, or of all."""
+
+    def key(self) -> tuple:
+        """It stands in fingerprints."""
+
+
 class Side(NamedTuple):
     """The "train" or "test" side of a split. Copies of a row land on one side."""
 
@@ -25,9 +33,9 @@ class Side(NamedTuple):
 
     def apply(self, table: RowTable, rows: np.ndarray | None) -> np.ndarray:
         if rows is None:
-            return np.flatnonzero(self._chosen(table.size))
+            return np.flatnonzero(self.chosen(table.size))
         distinct, which = np.unique(table.origins(rows), return_inverse=True)
-        return rows[self._chosen(len(distinct))[which]]
+        return rows[self.chosen(len(distinct))[which]]
 
     def key(self) -> tuple:
         return tuple(self)
@@ -35,7 +43,7 @@ class Side(NamedTuple):
     def __str__(self) -> str:
         return f".train_test_split({self.size:g}, seed={self.seed})[{self.side!r}]"
 
-    def _chosen(self, total: int) -> np.ndarray:
+    def chosen(self, total: int) -> np.ndarray:
         count = int(self.size) if self.size >= 1 else max(round(self.size * total), 1)
         require(count < total, "test_size", f"small enough to leave one of the {total} rows for training", self.size)
         is_test = np.zeros(total, bool)
@@ -85,9 +93,6 @@ class Indices:
         return np.arange(given.start, given.stop, given.step) if isinstance(given, range) else given.astype(np.int64)
 
 
-Pick = Side | Head | Indices
-
-
 class Selection(RowTable):
     """The rows of `table` that are left after one more pick."""
 
@@ -96,6 +101,10 @@ class Selection(RowTable):
         self.steps: list[Pick] = [*table.steps, pick] if isinstance(table, Selection) else [pick]
         self.format, self.corpora, self.longest = table.format, table.corpora, table.longest
         self._apart: np.ndarray | None = None
+
+    @property
+    def is_customized(self) -> bool:
+        return self.base.is_customized
 
     @cached_property
     def size(self) -> int:

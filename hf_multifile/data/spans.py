@@ -49,6 +49,22 @@ def windows(starts: np.ndarray, stops: np.ndarray, width: int, overlap: int) -> 
     return Spans(begins, np.minimum(begins + width, np.repeat(stops, counts)), np.minimum(nth, 1) * overlap)
 
 
+def borrow(spans: Spans, which: np.ndarray) -> Spans:
+    """These spans take the token before them as context."""
+    return spans._replace(starts=spans.starts - which, context=spans.context + which)
+
+
+def keep_unshared_loans(spans: Spans) -> Spans:
+    """A borrowed token whose lender is not among the spans repeats nothing, so it counts as its borrower's own."""
+    return spans._replace(context=spans.context * np.isin(spans.starts, spans.stops - 1))
+
+
+def settle_loans(spans: Spans, lent: np.ndarray) -> Spans:
+    """`spans` are some of a chunking's. A `lent` token that they share with the others stays with its borrower."""
+    gives_up = np.isin(spans.stops - 1, np.setdiff1d(lent, spans.starts[spans.context > 0]))
+    return keep_unshared_loans(spans)._replace(stops=spans.stops - gives_up)
+
+
 def isolate(spans: Spans, rows: np.ndarray) -> Spans:
     """`spans` are the ascending `rows` of a chunking. Cut the context that they share with its other rows."""
     opens = np.diff(rows, prepend=-2) > 1

@@ -93,8 +93,8 @@ class StreamReader:
     """A stream by position, for those who deal its rows out themselves."""
 
     def __init__(self, stream: RowStream) -> None:
-        self.stream, self._table = stream, GrowingTable(_streamable(stream.dataset))
-        self.rows = with_table(stream.dataset, self._table)  # the dataset, but a row waits only for itself
+        self.stream, self.table = stream, GrowingTable(_streamable(stream.dataset))
+        self.rows = with_table(stream.dataset, self.table)  # the dataset, but a row waits only for itself
         self._rounds: Iterator[np.ndarray] | None = None
         self._round, self._round_start = np.empty(0, np.int64), 0
 
@@ -103,15 +103,15 @@ class StreamReader:
 
     def size(self) -> int | None:
         """The number of rows, if tokenizing has ended. It does not wait, and raises any error of the background."""
-        self._table.corpus.advance()
-        return self._table.size if self._table.corpus.complete else None
+        self.table.corpus.advance()
+        return self.table.size if self.table.corpus.complete else None
 
     def wait(self, rows: int) -> int:
         """Wait for that many rows. Returns fewer only if the corpus has no more."""
-        return self._table.wait(rows)
+        return self.table.wait(rows)
 
     def finish(self) -> None:
-        self._table.corpus.finish()
+        self.table.corpus.finish()
 
     def row_at(self, position: int) -> int:
         """The row at a place in the stream. Going forwards is cheap, and no token is read."""

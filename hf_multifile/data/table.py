@@ -71,6 +71,11 @@ class RowTable(Recomputable, abc.ABC):
     def describe(self, name: str) -> str:
         """The `repr` of a dataset of class `name`. It tokenizes nothing."""
 
+    @property
+    def is_customized(self) -> bool:
+        """Whether items pass through a `__getitem__` of the user's."""
+        return False
+
     def items(self, rows: list[int]) -> list[Item]:
         return [self.item(row) for row in rows]
 

@@ -10,9 +10,9 @@ from hf_multifile.cache.store import Location
 from hf_multifile.checks import require
 from hf_multifile.data.chunkings import CHUNKINGS
 from hf_multifile.data.chunkings.base import Chunking, Geometry
-from hf_multifile.data.layout import Layout
+from hf_multifile.data.layout import Frame, Layout
 from hf_multifile.data.row_formats.base import Item, TextFormat
-from hf_multifile.data.spans import Span, Spans, isolate, trim_separators
+from hf_multifile.data.spans import Span, Spans, isolate, keep_unshared_loans, settle_loans, trim_separators
 from hf_multifile.data.table import Account, RowTable, call_text, finish_text
 from hf_multifile.options import RowOptions
 
@@ -45,16 +45,21 @@ class TextTable(RowTable):
 
     def new_layout(self) -> Layout:
         """Of what the open corpus holds by now."""
-        layout = Layout(self.corpus.store, self.format.frame(self.corpus.specials[0]), self.options.min_tokens)
+        layout = Layout(self.corpus.store, self.frame(), self.options.min_tokens)
         layout.extend()
         return layout
+
+    def frame(self) -> Frame:
+        return self.format.frame(self.corpus.specials[0])
 
     def geometry(self) -> Geometry:
         specials, overlap = self.corpus.specials[0], self.options.overlap
         wrapping = len(self.format.wrapping(specials))
         least = wrapping + overlap + self.format.least_width
         require(self.longest >= least, "block_size", f"at least {least} with this tokenizer", self.longest)
-        return Geometry(self.longest - wrapping, overlap, self.format.separator(specials), self.options.drop_remainder)
+        width, separator = self.longest - wrapping, self.format.separator(specials)
+        lends = width > 1 and not self.format.scores_first_token
+        return Geometry(width, overlap, separator, self.options.drop_remainder, lends)
 
     def lengths(self, rows: np.ndarray | None) -> np.ndarray:
         lengths = self.chunking.lengths() if rows is None and not self._trims else self._spans(rows).lengths()
@@ -77,6 +82,7 @@ class TextTable(RowTable):
             total, repeated = chunking.total + chunking.rows * self._wrapping, chunking.repeated
         else:
             spans, every = self._spans(rows), chunking.layout.documents
+            spans = keep_unshared_loans(spans) if self._has_loans else spans
             served = int(every.own_tokens(spans.starts + spans.context, spans.stops).sum())
             total, repeated = int(spans.lengths().sum()) + spans.rows * self._wrapping, int(spans.context.sum())
             documents = documents if rows is None else int(every.touched(spans.starts, spans.stops).sum())
@@ -87,20 +93,28 @@ class TextTable(RowTable):
         return {"in documents under min_tokens": short, "after the last full row": self.chunking.remainder()}
 
     def identity(self, rows: np.ndarray | None) -> Any:
-        layout, wrapping = self.chunking.layout, self.format.wrapping(self.corpus.specials[0])
-        frame = (layout.frame.prefix, layout.frame.suffix)
-        shape = (self.options.chunking, self.longest, self.options.overlap, frame, wrapping)
-        return self.corpus.store.checksum, shape, layout.length
+        identity = self.corpus.store.checksum, self.shape(), self.chunking.layout.length
+        return (*identity, "lent tokens") if self._has_loans else identity
+
+    def shape(self) -> tuple:
+        """What makes rows of the open corpus's documents."""
+        frame, wrapping = self.frame(), self.format.wrapping(self.corpus.specials[0])
+        return self.options.chunking, self.longest, self.options.overlap, (frame.prefix, frame.suffix), wrapping
 
     def describe(self, name: str) -> str:
         return call_text(name, self.corpus, f"block_size={self.longest}", self.options)
 
     def isolated(self, rows: np.ndarray) -> RowTable:
-        return _Isolated(self, np.unique(rows)) if self.options.overlap else self
+        return _Isolated(self, np.unique(rows)) if self.chunking.repeated else self
 
     @property
     def _wrapping(self) -> int:
         return self.longest - self.chunking.width
+
+    @property
+    def _has_loans(self) -> bool:
+        """Whether some row has borrowed the token before it, having nothing to score otherwise."""
+        return self.chunking.repeated > 0 and not self.options.overlap
 
     @property
     def _trims(self) -> bool:
@@ -123,12 +137,16 @@ class TextTable(RowTable):
 
 
 class _Isolated(TextTable):
-    """Some ascending rows of a table with overlap, without the context that comes from its other rows."""
+    """Some ascending rows of a table with context, which share no token with its other rows."""
 
     def __init__(self, table: TextTable, rows: np.ndarray) -> None:
         super().__init__(table.corpus, table.format, table.longest, table.options)
         self.chunking, self.rows = table.chunking, rows
-        self.spans = isolate(table.chunking.take(rows), rows)
+        if table.options.overlap:
+            self.spans = isolate(self.chunking.take(rows), rows)
+        else:
+            every = self.chunking.take(np.arange(table.size))
+            self.spans = settle_loans(every.take(rows), every.starts[every.context > 0])
 
     def _row(self, row: int) -> list[Span]:
         return self.spans.row(int(self.rows.searchsorted(row)))

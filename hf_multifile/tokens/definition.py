@@ -1,5 +1,6 @@
 """What makes a tokenizer this tokenizer: the fingerprint that keys its tokens, and what it puts around a text."""
 
+import copy
 import json
 import os
 import re
@@ -24,6 +25,7 @@ AWKWARD = (
 )
 # State that comes and goes with use, or says where the tokenizer was loaded from.
 _INCIDENTAL = re.compile(r"cache|file|path|pad|truncat|warn|init_|trie|in_target|max_length|special_tokens_map|verbose")
+_LANGUAGES = ("src_lang", "tgt_lang")
 
 
 def load(tokenizer: Any) -> Any:
@@ -41,6 +43,21 @@ def load(tokenizer: Any) -> Any:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(tokenizer)
+
+
+def languages_of(tokenizer: Any) -> dict[str, str]:
+    """The languages that a multilingual tokenizer is set to."""
+    return {name: getattr(tokenizer, name) for name in _LANGUAGES if getattr(tokenizer, name, None)}
+
+
+def in_languages(tokenizer: Any, languages: dict[str, str]) -> Any:
+    """The tokenizer if it is set to these languages, else a copy that is."""
+    if languages.items() <= languages_of(tokenizer).items():
+        return tokenizer
+    tokenizer = copy.deepcopy(tokenizer)
+    for name, language in languages.items():
+        setattr(tokenizer, name, language)
+    return tokenizer
 
 
 class Backend(NamedTuple):
@@ -79,6 +96,12 @@ class Definition:
     def name(self) -> str:
         return self.tokenizer.name_or_path or type(self.tokenizer).__name__
 
+    @property
+    def special_ids(self) -> list[int]:
+        """The ids that a text can spell out and that the tokenizer may also put around it."""
+        added = {} if self.is_mistral_common else self.tokenizer.get_added_vocab()
+        return sorted({*self.tokenizer.all_special_ids, *added.values(), *Specials.of(self.tokenizer).prefix})
+
     def call(self, texts: list[str], special: bool = False) -> list[list[int]]:
         """The ids that every engine must match."""
         quiet = {"return_attention_mask": False, "verbose": False}
@@ -113,9 +136,15 @@ class Definition:
             steps, model = {}, repr(sorted(tokenizer.get_vocab().items()))
         else:
             steps, model = {}, repr(_state([tokenizer.get_vocab(), tokenizer.added_tokens_decoder, tokenizer]))
-        languages = [str(getattr(tokenizer, name, None)) for name in ("src_lang", "tgt_lang")]
+        languages = [str(getattr(tokenizer, name, None)) for name in _LANGUAGES]
         settings = (type(tokenizer).__name__, tokenizer.split_special_tokens, tokenizer.eos_token_id)
         return digest((*settings, self.target, languages), probe, steps, data=model.encode())
+
+    def vocabulary(self) -> str:
+        """Equal for tokenizers whose ids mean the same, whatever languages they are set to."""
+        if self.is_fast:
+            return digest(self.backend.steps, data=self.backend.model.encode())
+        return digest(sorted(self.tokenizer.get_vocab().items()))
 
 
 def _state(value: Any, depth: int = 3) -> Any:

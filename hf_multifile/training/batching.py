@@ -29,10 +29,13 @@ class Batching(Options):
     batch_cost: WithFlag[str | Callable, str] = option(
         "padded", 'Either "padded" (rows x longest) or "sum" of the lengths.'
     )
+    tokens_per_step: WithFlag[int | float | None, int | None] = option(
+        None, "Tokens in an optimizer step, on all ranks together. The run is then the same on any hardware."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("max_tokens", "max_rows", "pool_size"):
+        for name in ("max_tokens", "max_rows", "pool_size", "tokens_per_step"):
             require(getattr(self, name) is None or getattr(self, name) >= 1, name, "at least 1", getattr(self, name))
         known = callable(self.batch_cost) or self.batch_cost in ("padded", "sum")
         require(known, "batch_cost", '"padded", "sum" or a function of the lengths', self.batch_cost)

@@ -7,10 +7,11 @@ from transformers.trainer_callback import DefaultFlowCallback, TrainerCallback
 from transformers.trainer_utils import has_length
 
 from hf_multifile.checks import require, strict
-from hf_multifile.compat import calling_handler, trainer_being_made
-from hf_multifile.training import guards
-from hf_multifile.training.counting import StepCounter, say
+from hf_multifile.compat import calling_handler, trainer_being_made, withhold_next_step
+from hf_multifile.training.collating import check_model
+from hf_multifile.training.counting import StepCounter
 from hf_multifile.training.feeds import feed_of
+from hf_multifile.training.guards import RunRecord, say
 from hf_multifile.training.schedules import Schedule
 from hf_multifile.training.steps import UNKNOWN_STEPS
 from hf_multifile.training.stream_counting import StreamStepCounter
@@ -47,19 +48,21 @@ class ExactStepsCallback(TrainerCallback):
             schedule.rewind()
         elif schedule.functions:
             self._used.add(schedule.scheduler)
-        feed = feed_of(loader, args)
-        if feed.facts:
-            guards.check_resume(args, state, **feed.facts)
+        feed, collate = feed_of(loader, args), getattr(loader, "collate_fn", None)
+        check_model(feed.stream.stream if feed.stream else feed.dataset, kwargs["model"], collate)
         if feed.stream and handler:  # the callbacks that report must see the mended epoch and speed
             handler.callbacks = sorted(handler.callbacks, key=self._goes_later)
         by_epochs = self.override_max_steps or not 0 < args.max_steps < UNKNOWN_STEPS
-        kind = StreamStepCounter if feed.stream else StepCounter
-        self._counter = kind(args, state, feed, schedule, handler, by_epochs, self._warmup_setting(args))
-        self._counter.begin(loader, kwargs["model"])
+        kind, warmup = StreamStepCounter if feed.stream else StepCounter, self._warmup_setting(args)
+        self._counter = kind(args, state, feed, RunRecord(args, state), schedule, handler, by_epochs, warmup)
+        self._counter.begin(loader)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._counter:
             self._counter.begin_epoch(kwargs["train_dataloader"])
+        if state.global_step >= state.max_steps:  # a resume from the last step, inside an epoch
+            control.should_training_stop = True
+            withhold_next_step(args)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._counter:

@@ -1,6 +1,5 @@
 """The step count of one run, and putting it into the Trainer's state, progress bar and schedule."""
 
-import logging
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +7,10 @@ from typing import Any
 import torch
 from transformers.trainer_utils import has_length
 
-from hf_multifile.data.base import table_of
-from hf_multifile.training import guards
 from hf_multifile.training.feeds import Feed
+from hf_multifile.training.guards import RunRecord, check_ranks, say
 from hf_multifile.training.schedules import Schedule
 from hf_multifile.training.steps import UNKNOWN_STEPS, count_training_steps, steps_per_epoch
-
-logger = logging.getLogger("hf_multifile.training.callback")
 
 
 @dataclass
@@ -24,6 +20,7 @@ class StepCounter:
     args: Any
     state: Any
     feed: Feed
+    record: RunRecord
     schedule: Schedule
     handler: Any  # of the callbacks, if it was found
     by_epochs: bool  # else `max_steps` ends the run
@@ -33,12 +30,15 @@ class StepCounter:
         self.batches: int | None = None  # in an epoch, on one rank
         self.first_step = self._epoch_start = self.state.global_step
 
-    def begin(self, loader: Any, model: Any) -> None:
-        args, dataset = self.args, self.feed.dataset
-        if dataset is not None:
-            guards.check_ranks(dataset.fingerprint)
-            guards.check_resume(args, self.state, fingerprint=dataset.fingerprint)
-            table_of(dataset).format.check_model(model, loader.collate_fn)
+    def begin(self, loader: Any) -> None:
+        args, feed, record = self.args, self.feed, self.record
+        if feed.dataset is not None:
+            check_ranks(feed.dataset.fingerprint)
+            record.check_rows(feed.dataset)
+        if record.is_first_version and feed.facts.get("padding"):  # it did not count against the budget
+            record.allow_correction("batches", "batches_per_epoch")
+        if feed.facts:
+            record.check(feed.facts)
         if has_length(loader):
             self.adopt(len(loader), len(loader.dataset) if has_length(loader.dataset) else None)
         elif self.by_epochs:
@@ -123,8 +123,3 @@ class StepCounter:
                 bar.total = total
             if (tracker := getattr(callback, "training_tracker", None)) is not None:  # a notebook's needs a number
                 tracker.total = state.max_steps
-
-
-def say(args: Any, message: str) -> None:
-    if args.process_index == 0:
-        logger.warning(message)

@@ -3,27 +3,29 @@
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from accelerate.utils import gather_object
-from transformers.trainer_pt_utils import LabelSmoother, nested_concat
+from transformers.trainer_pt_utils import nested_concat
+from transformers.trainer_utils import default_compute_objective
 
 from hf_multifile.training.loaders import Dealer
 
 
 class _BatchLoss(NamedTuple):
     mean: float
-    plain_mean: float  # without label smoothing
+    plain_mean: float  # of the token loss alone
     tokens: int
 
 
 class Evaluation:
     """What one rank notes while the stock loop runs over its batches."""
 
-    def __init__(self) -> None:
+    def __init__(self, check_model: Callable[[], None]) -> None:
+        self.check_once = functools.cache(check_model)
         self.batches: list[_BatchLoss] = []
         self.prediction: Any = None
 
@@ -69,9 +71,20 @@ def last_output(model: torch.nn.Module, wanted: bool) -> Iterator[list[Any]]:
         yield latest
 
 
-def token_loss(output: Any, labels: torch.Tensor, shift: bool) -> torch.Tensor:
-    """The mean cross-entropy of the labels, with nothing added or smoothed."""
-    return LabelSmoother(epsilon=0.0)(output, labels, shift_labels=shift)
+def token_loss(output: Any, labels: torch.Tensor, shift: bool) -> torch.Tensor | None:
+    """The mean cross-entropy of the labels, with nothing added or smoothed. None if the output has no such logits."""
+    logits = output.get("logits") if isinstance(output, dict) else None
+    if not torch.is_tensor(logits) or logits.dim() != 3 or logits.shape[:2] != labels.shape:
+        return None
+    logits, labels = (logits[:, :-1], labels[:, 1:]) if shift else (logits, labels)
+    rows = zip(logits, labels.to(logits.device), strict=True)  # one at a time, since the logits may fill the memory
+    sums = [torch.nn.functional.cross_entropy(scores.float(), targets, reduction="sum") for scores, targets in rows]
+    return torch.stack(sums).sum() / labels.ne(-100).sum().item()
+
+
+def stock_objective(added: set[str], metrics: dict[str, float]) -> float:
+    """The default objective of a hyperparameter search sums the metrics. Those that we have `added` stay out."""
+    return default_compute_objective({name: value for name, value in metrics.items() if name not in added})
 
 
 def in_dataset_order(arrays: Any, dealer: Dealer) -> Any:
@@ -93,6 +106,6 @@ def _pick(arrays: Any, order: np.ndarray, size: int) -> Any:
     if len(arrays) != size:
         raise ValueError(
             f"A model output has {len(arrays)} entries for {size} rows, so it cannot be put in dataset order. "
-            "Leave it out with ignore_keys= or preprocess_logits_for_metrics, and do not flatten batches."
+            "Leave it out with ignore_keys= or preprocess_logits_for_metrics. Flattened batches may hold one row only."
         )
     return arrays[order]

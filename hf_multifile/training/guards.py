@@ -1,11 +1,14 @@
 """Refusing runs that would go wrong in silence: ranks that disagree, and a resume on other data."""
 
 import json
+import logging
 import re
 from typing import Any
 
 from accelerate.utils import gather_object
 
+from hf_multifile.data.base import Rows
+from hf_multifile.data.released import as_released
 from hf_multifile.training.orders.base import Facts, fixed_size_facts
 
 _BUDGET_SENTENCE = re.compile(
@@ -13,6 +16,19 @@ _BUDGET_SENTENCE = re.compile(
     r"max_tokens=(?P<max_tokens>.+), max_rows=(?P<max_rows>.+)"
 )
 STATE_KEY, STATE_VERSION = "hf_multifile", 2
+_WORDS = {  # for the facts that are not named as an option is
+    "fingerprint": "other rows",
+    "rows": "another number of rows",
+    "lengths": "rows of other lengths",
+    "files": "other files",
+    "first_rows": "other rows at the start of the stream",
+    "data_seed": "another data_seed, or seed without one",
+    "stream_seed": "another seed of the stream",
+    "global_batch": "another global batch",
+    "batches_per_step": "another global batch, in batches a step",
+    "batches_per_epoch": "another number of batches in an epoch",
+}
+logger = logging.getLogger("hf_multifile.training.callback")
 
 
 def check_ranks(fingerprint: str) -> None:
@@ -27,17 +43,54 @@ def check_ranks(fingerprint: str) -> None:
         )
 
 
-def check_resume(args: Any, state: Any, **facts: Any) -> None:
-    """Compare `facts` with those in the checkpoint, and put them into later checkpoints."""
-    stored = _upgraded(state.stateful_callbacks.get(STATE_KEY, {"version": STATE_VERSION}))
-    for name, value in facts.items():
-        if stored.get(name, value) != value and not args.ignore_data_skip:
-            what = "other rows" if name == "fingerprint" else f"another {name.replace('_', ' ')}"
+class RunRecord:
+    """What decides the data order: as the checkpoint has it, if there is one, and as later checkpoints will."""
+
+    def __init__(self, args: Any, state: Any) -> None:
+        stored = state.stateful_callbacks.get(STATE_KEY, {"version": STATE_VERSION})
+        upgraded = _upgraded(stored)
+        self.args, self.stored = args, {} if args.ignore_data_skip else upgraded
+        self.is_first_version = stored["version"] == 1 and not args.ignore_data_skip
+        self.facts: Facts = {"version": STATE_VERSION}
+        self._state = state
+
+    def check(self, facts: Facts) -> None:
+        """Refuse facts that differ from the checkpoint's, and keep them. One that the checkpoint lacks passes."""
+        changes = [
+            f"{_WORDS.get(name, f'another {name}')} ({self.stored[name]}, now {value})"
+            for name, value in facts.items()
+            if self.stored.get(name, value) != value
+        ]
+        if changes:
             raise ValueError(
-                f"The checkpoint was trained with {what} ({stored[name]}, now {value}), so its place in the epoch "
-                "means nothing here. Restore that, or set ignore_data_skip=True to go on from the start of the epoch."
+                f"The checkpoint was trained with {' and '.join(changes)}, so its place in the epoch means nothing "
+                "here. Restore that, or set ignore_data_skip=True to go on from the start of the epoch."
             )
-    state.stateful_callbacks[STATE_KEY] = stored | facts
+        self.keep(facts)
+
+    def keep(self, facts: Facts) -> None:
+        self.facts |= facts
+        self._state.stateful_callbacks[STATE_KEY] = self.facts
+
+    def check_rows(self, dataset: Rows) -> None:
+        stored = self.stored.get("fingerprint")
+        if self.is_first_version and stored != dataset.fingerprint and stored == as_released(dataset).fingerprint:
+            self.allow_correction("rows", "fingerprint", "batches_per_epoch")
+        self.check({"fingerprint": dataset.fingerprint})
+
+    def allow_correction(self, what: str, *names: str) -> None:
+        """These facts may differ, because the checkpoint's version got `what` wrong."""
+        self.stored = {name: value for name, value in self.stored.items() if name not in names}
+        say(
+            self.args,
+            f"The checkpoint is from hf_multifile 0.1.0, whose {what} for this run have been corrected since. "
+            "The run goes on from its step, but this epoch may repeat some rows and miss others.",
+        )
+
+
+def say(args: Any, message: str) -> None:
+    if args.process_index == 0:
+        logger.warning(message)
 
 
 def _upgraded(stored: Facts) -> Facts:

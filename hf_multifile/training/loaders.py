@@ -4,21 +4,17 @@ accelerate would repeat rows to even the ranks out, and loses its place on a res
 batch i of an epoch goes to rank i mod ranks, and is a pure function of the seed, the epoch and i.
 """
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import xxhash
 
+from hf_multifile.training.collating import Batch, SeededCollate, Share
 from hf_multifile.training.orders.base import DataOrder
-
-
-class Batch(list):
-    """Row numbers. None at all stands for a filler, which keeps a rank in step with the others and weighs nothing."""
-
-    seed = 0
+from hf_multifile.training.orders.token_steps import TokenStepOrder
 
 
 class Dealer:
@@ -32,17 +28,27 @@ class Dealer:
             raise TypeError("A stream has no length.")
         return -(-self.order.count // self.order.team.ranks)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Batch | Share]:
         (epoch, _), count = self.order.place(self.steps_done()), self.order.count
         for turn in itertools.count() if count is None else range(len(self)):
             index = turn * self.order.team.ranks + self.rank
-            batch = Batch(self.order.batch(epoch, index) if count is None or index < count else ())
-            batch.seed = xxhash.xxh32_intdigest(f"{self.seed} {epoch} {index}".encode())
-            yield batch
+            if isinstance(self.order, TokenStepOrder):
+                yield self._share(self.order.share(epoch, index), epoch, index)
+            else:
+                yield self._batch(
+                    self.order.batch(epoch, index) if count is None or index < count else [], epoch, index
+                )
 
+    def _batch(self, rows: list[int], *place: int) -> Batch:
+        batch = Batch(rows)
+        batch.seed, batch.is_filler = xxhash.xxh32_intdigest(" ".join(map(str, (self.seed, *place))).encode()), not rows
+        return batch
 
-class _Fetched(list):
-    seed, is_filler = 0, False
+    def _share(self, batches: list[list[int]], epoch: int, index: int) -> Share:
+        share = Share(self._batch(rows, epoch, index, nth) for nth, rows in enumerate(batches))
+        for batch in share:
+            batch.row_seeds = [xxhash.xxh64_intdigest(f"{self.seed} {epoch} {row}".encode()) for row in batch]
+        return share
 
 
 class _Fetcher(torch.utils.data.Dataset):
@@ -52,36 +58,21 @@ class _Fetcher(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitems__(self, rows: Batch) -> list[Any]:
-        dataset, wanted = self.dataset, list(rows) or [0]
-        if hasattr(dataset, "__getitems__"):
-            items = _Fetched(dataset.__getitems__(wanted))
-        else:
-            items = _Fetched(map(dataset.__getitem__, wanted))
-        items.seed, items.is_filler = rows.seed, not rows
+    def __getitems__(self, rows: Batch | Share) -> Batch | Share:
+        if isinstance(rows, Share):
+            return Share(map(self.__getitems__, rows))
+        dataset, wanted, items = self.dataset, list(rows) or [0], copy.copy(rows)
+        items[:] = (
+            dataset.__getitems__(wanted) if hasattr(dataset, "__getitems__") else map(dataset.__getitem__, wanted)
+        )
         return items
-
-
-@dataclass
-class _SeededCollate:
-    """Random masks follow the batch, not the worker that makes it, so that a resume repeats them."""
-
-    collate: Callable[[Any], Any]
-
-    def __call__(self, items: Any) -> Any:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(getattr(items, "seed", 0))
-            batch = self.collate(list(items))
-        if getattr(items, "is_filler", False) and "labels" in batch:
-            batch["labels"] = torch.full_like(batch["labels"], -100)
-        return batch
 
 
 def make_loader(dataset: Any, dealer: Dealer, collate: Any, args: Any, persistent: bool) -> torch.utils.data.DataLoader:
     return torch.utils.data.DataLoader(
         _Fetcher(dataset),
         batch_sampler=dealer,
-        collate_fn=_SeededCollate(collate),
+        collate_fn=SeededCollate(collate),
         num_workers=args.dataloader_num_workers,
         pin_memory=args.dataloader_pin_memory and args.device.type != "cpu",
         persistent_workers=persistent and args.dataloader_persistent_workers,

@@ -1,17 +1,25 @@
 """The choice of a data order, from the dataset, the training arguments and `batching`."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
+import datasets
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from hf_multifile.checks import require
+from hf_multifile.data.collators import Padding
 from hf_multifile.data.stream import RowStream, StreamReader
+from hf_multifile.errors import printable
 from hf_multifile.training.batching import Batching
 from hf_multifile.training.orders.base import DataOrder, Team
 from hf_multifile.training.orders.budget import BudgetOrder
+from hf_multifile.training.orders.costs import RowCosts
 from hf_multifile.training.orders.fixed import FixedOrder
 from hf_multifile.training.orders.stream import StreamOrder
+from hf_multifile.training.orders.token_steps import TokenStepOrder
 
 
 def training_order(
@@ -22,26 +30,33 @@ def training_order(
     seed: int,
     drop_last: bool,
     shuffle: bool = True,
+    padding: Padding | None = None,
 ) -> tuple[Any, DataOrder]:
     """A map-style dataset, and the order of its rows. `shuffle` counts only without `batching`, which has its own."""
     if isinstance(dataset, RowStream):
-        require(batching is None, "batching", "left out for a stream, whose rows have one size", batching)
+        name = "tokens_per_step" if batching and batching.tokens_per_step else "batching"
+        require(batching is None, name, "left out for a stream, whose rows have one size", batching)
         reader = StreamReader(dataset)
         return reader.rows, StreamOrder(reader, batch_size, team)
     if batching is None:
         return dataset, FixedOrder(len(dataset), batch_size, team, seed if shuffle else None, drop_last)
     batching = dataclasses.replace(_limited(batching, batch_size), drop_last=batching.drop_last or drop_last)
-    return dataset, BudgetOrder(_lengths(dataset), batching, team, seed)
+    rows = RowCosts(_lengths(dataset), batching, padding, partial(_name_row, dataset))
+    if batching.tokens_per_step:
+        return dataset, TokenStepOrder(rows, team, seed)
+    rows.refuse_a_row_over_the_budget()
+    return dataset, BudgetOrder(rows, team, seed)
 
 
-def evaluation_order(dataset: Any, batching: Batching | None, batch_size: int, ranks: int, seed: int) -> DataOrder:
+def evaluation_order(
+    dataset: Any, batching: Batching | None, batch_size: int, team: Team, seed: int, padding: Padding
+) -> DataOrder:
     """It drops no row, and a row over the budget is a batch of its own."""
     if batching is None:
-        return FixedOrder(len(dataset), batch_size, Team(ranks), None)
+        return FixedOrder(len(dataset), batch_size, team, None)
     batching = dataclasses.replace(_limited(batching, batch_size), drop_last=False)
-    lengths = np.minimum(_lengths(dataset), int(batching.max_tokens or np.iinfo(np.int64).max))
-    order = BudgetOrder(lengths, batching, Team(), seed, training=False)
-    order.team = Team(ranks)  # the count need not suit the ranks, since fillers even them out
+    order = BudgetOrder(RowCosts(_lengths(dataset), batching, padding), Team(), seed, training=False)
+    order.team = team  # the count need not suit the ranks, since fillers even them out
     return order
 
 
@@ -50,5 +65,23 @@ def _limited(batching: Batching, batch_size: int) -> Batching:
 
 
 def _lengths(dataset: Any) -> np.ndarray:
-    require(hasattr(dataset, "lengths"), "the dataset", "one with `lengths`, for batching=", type(dataset))
-    return np.asarray(dataset.lengths)
+    if hasattr(dataset, "lengths"):
+        return np.asarray(dataset.lengths)
+    has_ids = isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names
+    require(has_ids, "the dataset", "one with `lengths`, or a datasets.Dataset with input_ids, for batching=", dataset)
+    sides = [name for name in ("input_ids", "labels") if name in dataset.column_names]
+    tables = dataset.with_format("arrow").select_columns(sides).iter(10_000)
+    return np.concatenate([_longer_side(table) for table in tables])
+
+
+def _longer_side(table: pa.Table) -> np.ndarray:
+    """A class label is no side."""
+    sides = [column for column in table.columns if hasattr(column.type, "value_type")]
+    return np.max([pc.list_value_length(side).to_numpy() for side in sides], axis=0)
+
+
+def _name_row(dataset: Any, row: int) -> str:
+    if not hasattr(dataset, "locate"):
+        return f"Row {row}"
+    file, line = dataset.locate(row)[0]
+    return f"Row {row} ({printable(file)}, line {line})"

@@ -36,6 +36,11 @@ class Schedule:
         )
 
     @property
+    def numbers(self) -> set[int]:
+        """Its whole-number attributes, among which an opaque one has its length."""
+        return {value for value in vars(self.scheduler).values() if isinstance(value, int)}
+
+    @property
     def warmup(self) -> int:
         return min((keywords.get("num_warmup_steps", 0) for keywords in self.keywords), default=0)
 

@@ -6,9 +6,10 @@ from typing import Any
 from transformers.trainer_callback import DefaultFlowCallback
 
 from hf_multifile.data.stream import StreamReader
-from hf_multifile.training import guards
-from hf_multifile.training.counting import StepCounter, say
-from hf_multifile.training.steps import steps_per_epoch
+from hf_multifile.training.counting import StepCounter
+from hf_multifile.training.guards import check_ranks, say
+from hf_multifile.training.steps import UNKNOWN_STEPS, steps_per_epoch
+from hf_multifile.training.stream_guard import StreamGuard
 
 
 class StreamStepCounter(StepCounter):
@@ -19,11 +20,14 @@ class StreamStepCounter(StepCounter):
         assert self.feed.stream
         return self.feed.stream
 
-    def begin(self, loader: Any, model: Any) -> None:
+    def begin(self, loader: Any) -> None:
         args, state, warmup = self.args, self.state, self.warmup
+        self._guard = StreamGuard(self.record, self.reader)
+        self._guard.check(self.feed.facts)
         self._checked = False
         self._deadline = math.inf  # the step by which the count has to be known
         if self.by_epochs:
+            self._refuse_a_schedule_for_the_placeholder()
             intervals = [getattr(args, f"{kind}_steps") or 1 for kind in ("logging", "eval", "save")]
             if self.schedule.has_length:
                 self._deadline = self.schedule.warmup if warmup is None else warmup
@@ -46,6 +50,7 @@ class StreamStepCounter(StepCounter):
     def end_step(self, control: Any) -> None:
         args, state = self.args, self.state
         self._follow_stream()
+        self._guard.follow()
         if self.batches:
             # The Trainer sees one endless epoch, so the ends of epochs and of training are ours to announce.
             accumulation, flow = args.gradient_accumulation_steps, DefaultFlowCallback()
@@ -62,6 +67,17 @@ class StreamStepCounter(StepCounter):
 
     def end(self) -> None:
         self.reader.stream.close()
+
+    def _refuse_a_schedule_for_the_placeholder(self) -> None:
+        """DeepSpeed fills its own schedulers' "auto" from `max_steps`, and we cannot resize them."""
+        shares = [1, self.warmup] if self.warmup and self.warmup < 1 else [1]
+        wrong = {math.ceil(UNKNOWN_STEPS * share) for share in shares}
+        if self.schedule.is_opaque and wrong & self.schedule.numbers:
+            raise ValueError(
+                f"This {self.schedule.name} was built for {UNKNOWN_STEPS:,} steps, the placeholder of a stream, and "
+                "cannot be resized. Use lr_scheduler_type in its place (with DeepSpeed, take the scheduler out of its "
+                "config), set max_steps, or do not stream."
+            )
 
     def _follow_stream(self) -> None:
         """Adopt the count once it is known, waiting for it wherever the next step could depend on it.
@@ -81,6 +97,5 @@ class StreamStepCounter(StepCounter):
             batches = rows // self.feed.batch_rows if args.dataloader_drop_last else -(-rows // self.feed.batch_rows)
             self.adopt(batches)
         if due:  # this step is the same on every rank
-            guards.check_ranks(reader.stream.fingerprint)
-            guards.check_resume(args, state, fingerprint=reader.stream.fingerprint)
+            check_ranks(reader.stream.fingerprint)
             self._checked = True

@@ -1,30 +1,40 @@
 """Trainers whose loss and gradient do not depend on how rows are batched. They override public methods only."""
 
 import dataclasses
-import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import Seq2SeqTrainer, Trainer
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, denumpify_detensorize
+from transformers.trainer_utils import (
+    EvalLoopOutput,
+    EvalPrediction,
+    default_compute_objective,
+    denumpify_detensorize,
+)
 
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import checked, require
-from hf_multifile.compat import uncompiled, without_unused_columns
+from hf_multifile.compat import without_unused_columns
 from hf_multifile.data.base import Rows, table_of, with_table
+from hf_multifile.data.collators import padding_of
 from hf_multifile.data.row_formats.masked import MaskingCollator
+from hf_multifile.data.row_formats.models import CAUSAL, kinds_of
 from hf_multifile.data.stream import RowStream
 from hf_multifile.training import loaders
 from hf_multifile.training.batching import Batching
 from hf_multifile.training.callback import ExactStepsCallback
-from hf_multifile.training.evaluation import Evaluation, in_dataset_order, last_output, token_loss
-from hf_multifile.training.modes import refuse_inexact_modes
+from hf_multifile.training.collating import Share, check_model, collator_for
+from hf_multifile.training.evaluation import Evaluation, in_dataset_order, last_output, stock_objective, token_loss
+from hf_multifile.training.feeds import data_seed, sampling_strategy
+from hf_multifile.training.memory import MemoryLimit
+from hf_multifile.training.modes import is_sharded, refuse_inexact_modes
 from hf_multifile.training.ordering import evaluation_order, training_order
 from hf_multifile.training.orders.base import DataOrder, Team
+from hf_multifile.training.passes import Step, batches_in, run_passes
 from hf_multifile.training.steps import UNKNOWN_STEPS
 
 _Base: Any = Trainer if TYPE_CHECKING else object
@@ -50,28 +60,44 @@ class MultiFileTrainerMixin(_Base):
         self.batching = None if batching == Batching() else batching
         self._picks_collator = given.get("data_collator") is None
         self._step_weight: torch.Tensor | None = None
+        self._step_targets: torch.Tensor | None = None  # on all ranks
+        self._held_batches: list[Any] = []  # of the step, until its last has come
+        self._memory: MemoryLimit | None = None
         self._evaluation: Evaluation | None = None
+        self._added_metrics: set[str] = set()
         self.loss_is_scaled_for_ga = None
-        # Asked now, while only PEFT or torch.compile can have wrapped the model.
-        base = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
-        base = uncompiled(base)
-        self._shifts_labels = any(
-            kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values() for kind in type(base).__mro__
-        )
+        self._model_kinds = kinds_of(self.model)  # asked now, while only PEFT or torch.compile can have wrapped it
         refuse_inexact_modes(self)
+        if (self.args.metric_for_best_model or "").endswith("perplexity"):
+            self.args.greater_is_better = False  # the arguments assume so only of a loss
         if self._picks_collator and _is_ours(self.train_dataset):
-            self.data_collator = self.train_dataset.collator(
-                model=self.model if _has_target_text(self.train_dataset) else None
-            )
+            self.data_collator = collator_for(self.train_dataset, self.model)
         if not any(isinstance(callback, ExactStepsCallback) for callback in self.callback_handler.callbacks):
             self.add_callback(ExactStepsCallback())
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        auto_find, batching = self.args.auto_find_batch_size, self.batching
+        lowers_budget = auto_find and batching and (batching.has_limit or batching.tokens_per_step)
+        self._held_batches, self._memory = [], MemoryLimit() if lowers_budget and not is_sharded(self) else None
+        self.args.auto_find_batch_size = auto_find and not lowers_budget
         try:
             return super().train(*args, **kwargs)
         finally:
+            self.args.auto_find_batch_size = auto_find
             if isinstance(self.train_dataset, RowStream):
                 self.train_dataset.close()
+
+    def hyperparameter_search(
+        self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if compute_objective in (None, default_compute_objective):
+            compute_objective = partial(stock_objective, self._added_metrics)
+        return super().hyperparameter_search(hp_space, compute_objective, *args, **kwargs)
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs and self.batching and self.batching.tokens_per_step and self._step_targets is not None:
+            logs["target_tokens"] = int(self._step_targets)
+        super().log(logs, *args, **kwargs)
 
     def locate_step(self, step: int, num_replicas: int | None = None) -> list[Location]:
         """The documents behind an optimizer step, on all ranks. `step` counts from 1, as in the logs.
@@ -80,7 +106,10 @@ class MultiFileTrainerMixin(_Base):
         """
         require(step >= 1, "step", "at least 1", step)
         dataset, order = self._training_order(num_replicas or self.args.world_size)
-        return [found for row in order.rows_of_step(step - 1) for found in dataset.locate(row)]
+        rows = order.rows_of_step(step - 1)
+        if not hasattr(dataset, "locate"):
+            return [Location("train_dataset", row + 1) for row in rows]
+        return [found for row in rows for found in dataset.locate(row)]
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
         args, given = self.args, self.train_dataset
@@ -88,7 +117,7 @@ class MultiFileTrainerMixin(_Base):
             require(self.batching is None, "batching", "left out for a dataset without `lengths`", self.batching)
             return super().get_train_dataloader()
         dataset, order = self._training_order(args.world_size)
-        dealer = loaders.Dealer(order, args.process_index, self._data_seed, partial(_steps_done, weakref.ref(self)))
+        dealer = loaders.Dealer(order, args.process_index, data_seed(args), partial(_steps_done, weakref.ref(self)))
         loader: Any = loaders.make_loader(dataset, dealer, self._collator_for(given), args, persistent=True)
         loader.total_batch_size = self._batch_size * args.world_size  # as accelerate's loaders have it
         return loader
@@ -103,23 +132,35 @@ class MultiFileTrainerMixin(_Base):
         args, dataset = self.args, test_dataset
         if isinstance(dataset, Rows):
             dataset = with_table(dataset, table_of(dataset).for_evaluation())
-        order = evaluation_order(dataset, self.batching, args.eval_batch_size, args.world_size, self._data_seed)
-        collator = self._collator_for(dataset)
+        batching = self._memory.applied(self.batching) if self._memory and self.batching else self.batching
+        collator, team = self._collator_for(dataset), Team(args.world_size)
+        order = evaluation_order(dataset, batching, args.eval_batch_size, team, data_seed(args), padding_of(collator))
         if isinstance(collator, MaskingCollator) and collator.seed is None:
             collator = dataclasses.replace(collator, seed=args.seed)
         dealer = loaders.Dealer(order, args.process_index, args.seed)
         return loaders.make_loader(dataset, dealer, collator, args, persistent=False)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list, None]:
-        batches = list(itertools.islice(epoch_iterator, num_batches))
+        samples = [Step.of(each) if isinstance(each, Share) else each for each in islice(epoch_iterator, num_batches)]
+        batches = [batch for sample in samples for batch in batches_in(sample)]
         self._step_weight = None
         if batches and "labels" in batches[0]:
             total = self.accelerator.reduce(torch.stack(list(map(self._targets, batches))).sum().to(device), "sum")
-            # The ranks' gradients are averaged, and the Trainer divides a model's own loss by the number of batches.
-            self._step_weight = (
-                self.args.world_size * (1 if self.compute_loss_func else len(batches)) / total.clamp(min=1)
-            )
-        return batches, None
+            # The ranks' gradients are averaged, and the Trainer divides a model's own loss by the number of samples.
+            scale = self.args.world_size * (1 if self.compute_loss_func else len(samples))
+            self._step_weight, self._step_targets = scale / total.clamp(min=1), total
+        return samples, None
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        """Where a step may be divided anew, all its passes run in the call that ends it."""
+        one_pass = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
+        if self._step_weight is None or not (self._memory or isinstance(inputs, Step)):
+            return one_pass(inputs)
+        self._held_batches += batches_in(inputs)
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        batches, self._held_batches = self._held_batches, []
+        return (self._memory.run_passes if self._memory else run_passes)(batches, one_pass, self.accelerator, model)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -146,12 +187,13 @@ class MultiFileTrainerMixin(_Base):
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._evaluation is None:
             return super().prediction_step(model, inputs, *args, **kwargs)
+        self._evaluation.check_once()  # only now is a sharded model ready to run
         given, targets = inputs.get("labels"), int(self._targets(inputs)) if "labels" in inputs else 0
-        with last_output(model, wanted=bool(self.label_smoother and targets)) as outputs:
+        with last_output(model, wanted=bool(targets and (self._model_kinds or self.label_smoother))) as outputs:
             loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
         if loss is not None:
-            plain = token_loss(outputs[0], given.to(loss.device), self._shifts_labels) if outputs else loss
-            self._evaluation.add(loss, plain, targets)
+            plain = token_loss(outputs[0], given, self._shifts_labels) if outputs else None
+            self._evaluation.add(loss, loss if plain is None else plain, targets)
         return loss, logits, labels
 
     def evaluation_loop(
@@ -165,7 +207,9 @@ class MultiFileTrainerMixin(_Base):
         """The stock loop runs on this rank's batches alone; the ranks' results are joined after it."""
         dealer, compute_metrics = dataloader.batch_sampler, self.compute_metrics
         require(isinstance(dealer, loaders.Dealer), "the dataloader", "one of get_test_dataloader", dataloader)
-        self._evaluation = evaluation = Evaluation()
+        self._evaluation = evaluation = Evaluation(
+            partial(check_model, dataloader.dataset.dataset, self.model, dataloader.collate_fn)
+        )
         self.gather_function = _keep_on_this_rank  # the stock loop sets it back
         self.compute_metrics = evaluation.hold_back if compute_metrics else None
         try:
@@ -175,17 +219,19 @@ class MultiFileTrainerMixin(_Base):
         finally:
             self.compute_metrics, self._evaluation = compute_metrics, None
         predictions, labels = in_dataset_order(output.predictions, dealer), in_dataset_order(output.label_ids, dealer)
-        metrics = evaluation.metrics()
+        metrics, prefix = evaluation.metrics(), f"{metric_key_prefix}_"
+        self._added_metrics |= {prefix + name for name in metrics if name != "loss"}
         if compute_metrics and evaluation.prediction is not None:
             prediction = EvalPrediction(predictions, labels, **evaluation.extras(dealer))
-            metrics |= denumpify_detensorize(compute_metrics(prediction))
-        prefix = f"{metric_key_prefix}_"
+            own = denumpify_detensorize(compute_metrics(prediction))
+            self._added_metrics -= {prefix + name.removeprefix(prefix) for name in own}
+            metrics |= own
         metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
         return EvalLoopOutput(predictions, labels, output.metrics | metrics, output.num_samples)
 
     @property
-    def _data_seed(self) -> int:
-        return self.args.seed if self.args.data_seed is None else self.args.data_seed
+    def _shifts_labels(self) -> bool:
+        return CAUSAL in self._model_kinds
 
     @property
     def _batch_size(self) -> int:
@@ -195,22 +241,22 @@ class MultiFileTrainerMixin(_Base):
 
     def _training_order(self, ranks: int) -> tuple[Any, DataOrder]:
         args, team = self.args, Team(ranks, self.args.gradient_accumulation_steps)
-        shuffle = getattr(args, "train_sampling_strategy", None) != "sequential"
         return training_order(
             self.train_dataset,
             self.batching,
             self._batch_size,
             team,
-            self._data_seed,
+            data_seed(args),
             args.dataloader_drop_last,
-            shuffle,
+            shuffle=sampling_strategy(args) != "sequential",
+            padding=padding_of(self.data_collator),
         )
 
     def _collator_for(self, dataset: Any) -> Any:
         if not _is_ours(dataset):
             return without_unused_columns(self, self.data_collator)
         if self._picks_collator and dataset is not self.train_dataset:
-            return dataset.collator(model=self.model)
+            return collator_for(dataset, self.model)
         if (
             _has_target_text(dataset)
             and self.args.label_smoothing_factor

@@ -43,6 +43,7 @@ def test_causal_rows_equal_a_plain_computation(seed, tiny_pieces):
     size, chunking = rng.randint(2, 40), rng.choice(["concat", "concat", "split", "truncate"])
     overlap, drop = 0 if chunking == "truncate" else rng.choice([0, rng.randrange(size)]), rng.random() < 0.5
     corpus = [ids + [EOS] * (rng.random() < 0.3) for ids in documents(5, 500, seed) + documents(150, 3, seed)]
+    corpus = [[2] * (seed % 2 and rng.random() < 0.3) + ids for ids in corpus]
     corpus[2] = documents(1, 400, shortest=400)[0]
     for at, ids in enumerate(corpus[:5]):
         write(f"{at}.txt", text(ids))
@@ -51,12 +52,13 @@ def test_causal_rows_equal_a_plain_computation(seed, tiny_pieces):
     framed = []
     for ids in (ids for ids in corpus if len(ids) >= least):
         closes = ids[-1] != EOS if add_eos else wrap == "<s> $A </s>"
-        framed.append([2] * bool(wrap) + ids + [EOS] * closes)
+        framed.append([2] * bool(wrap and ids[0] != 2) + ids + [EOS] * closes)
     expected, labels = [], []
     for stream in [sum(framed, [])] if chunking == "concat" else framed:
         for start in range(0, 1 if chunking == "truncate" else max(len(stream) - overlap, 1), size - overlap):
             row, hidden = stream[start : start + size], max(overlap, 1) if start else 1
             if len(row) == size or chunking != "concat" or not drop:
+                row = stream[start - 1 :] if start and len(row) == 1 else row
                 expected.append(row)
                 labels.append([-100] * hidden + row[hidden:])
 
@@ -65,6 +67,9 @@ def test_causal_rows_equal_a_plain_computation(seed, tiny_pieces):
     assert (rows(dataset), rows(dataset, "labels")) == (expected, labels)
     assert dataset.report.tokens == sum(map(len, corpus))
     assert dataset.lengths.tolist() == list(map(len, expected))
+    for report in dataset.report, dataset.select(range(len(expected))).report:
+        assert report.tokens_served + report.tokens_added + report.tokens_repeated == sum(map(len, expected))
+        assert report.tokens_served == dataset.report.tokens_served
     assert rows(dataset.select(range(len(expected))), "labels") == labels
     loaded = [item for batch in torch.utils.data.DataLoader(dataset, 3, collate_fn=list) for item in batch]
     assert (rows(loaded), rows(loaded, "labels")) == (expected, labels)
@@ -84,7 +89,7 @@ def test_many_documents_in_one_piece(tok):
     write("a.jsonl", jsonl(corpus[:200]))
     write("b.jsonl", jsonl(corpus[200:]))
     stream = [id_ for ids in corpus for id_ in ids + [EOS] * (ids[-1] != EOS)]
-    assert sum(rows(MultiFileDataset("*.jsonl", tok, 7, drop_remainder=False)), []) == stream
+    assert sum(rows(MultiFileDataset("*.jsonl", tok, 9, drop_remainder=False)), []) == stream
     assert (
         sum(rows(MultiFileDataset("b.jsonl", tok, 99, chunking="split")), [])
         == stream[sum(len(ids) + (ids[-1] != EOS) for ids in corpus[:200]) :]

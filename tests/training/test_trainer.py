@@ -130,7 +130,7 @@ def test_a_resume_with_another_budget_is_refused_although_the_count_is_the_same(
         MultiFileTrainer(tiny_model(), args, train_dataset=corpus(), batching=batching).train(resume)
 
     train()
-    with pytest.raises(ValueError, match=f"another {name.replace('_', ' ')}"):
+    with pytest.raises(ValueError, match=f"another {name}"):
         train("out/checkpoint-1", **{name: 20_000})
 
 

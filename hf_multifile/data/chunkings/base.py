@@ -15,6 +15,7 @@ class Geometry(NamedTuple):
     overlap: int
     separator: int  # positions after each document that a row holds only between two documents
     drop_remainder: bool
+    lends: bool  # whether a row that would hold nothing to score takes the token before it as context
 
 
 class Chunking(abc.ABC):
@@ -29,7 +30,7 @@ class Chunking(abc.ABC):
 
     def __init__(self, layout: Layout, geometry: Geometry) -> None:
         self.layout = layout
-        self.width, self.overlap, self.separator, self.drop_remainder = geometry
+        self.width, self.overlap, self.separator, self.drop_remainder, self.lends = geometry
 
     @abc.abstractmethod
     def row(self, row: int) -> list[Span]: ...

@@ -9,7 +9,7 @@ import numpy as np
 
 from hf_multifile.data.chunkings.base import Chunking, Geometry
 from hf_multifile.data.layout import Layout
-from hf_multifile.data.spans import Span, Spans, count_up, windows
+from hf_multifile.data.spans import Span, Spans, borrow, count_up, windows
 
 
 class Pack(Chunking):
@@ -19,7 +19,10 @@ class Pack(Chunking):
         super().__init__(layout, geometry)
         offsets = layout.documents.offsets
         self.spans = pack(offsets[:-1], offsets[1:], self.width)
-        self.rows, self.total = self.spans.rows, layout.length
+        if self.lends:
+            self.spans = _with_something_to_score(self.spans, offsets, self.width)
+            self.repeated = int(self.spans.context.sum())
+        self.rows, self.total = self.spans.rows, layout.length + self.repeated
 
     def row(self, row: int) -> list[Span]:
         return self.spans.row(row)
@@ -36,6 +39,25 @@ def pack(starts: np.ndarray, stops: np.ndarray, width: int) -> Spans:
     spans = windows(starts, stops, width, 0)
     order, bounds = best_fit(spans.stops - spans.starts, width)
     return Spans(spans.starts[order], spans.stops[order], spans.context, bounds)
+
+
+def _with_something_to_score(spans: Spans, offsets: np.ndarray, width: int) -> Spans:
+    """In a row of single tokens, documents' last ones take the token before, as far as there is room.
+
+    A full row of them becomes two. `offsets` are where the documents start.
+    """
+    assert spans.bounds is not None
+    counts, takes, middles = np.diff(spans.bounds), np.zeros(len(spans.starts), bool), []
+    for row in np.flatnonzero(spans.lengths() == counts):
+        members = np.arange(spans.bounds[row], spans.bounds[row + 1])
+        is_tail = offsets[np.searchsorted(offsets, spans.starts[members])] != spans.starts[members]
+        parts = np.array_split(np.arange(len(members)), 2 if len(members) == width and is_tail.any() else 1)
+        middles += [members[part[0]] for part in parts[1:]]
+        for part in parts:
+            takes[members[part][is_tail[part]][: width - len(part)]] = True
+    if not takes.any():
+        return spans
+    return borrow(spans, takes)._replace(bounds=np.sort(np.append(spans.bounds, np.array(middles, np.int64))))
 
 
 def best_fit(sizes: np.ndarray, capacity: int) -> tuple[np.ndarray, np.ndarray]:

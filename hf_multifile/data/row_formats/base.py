@@ -9,6 +9,7 @@ import torch
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.data.collators import Collator
 from hf_multifile.data.layout import Frame, Layout
+from hf_multifile.data.row_formats.models import CAUSAL, ModelKind
 from hf_multifile.data.spans import Span
 from hf_multifile.options import CollatorOptions, changed
 from hf_multifile.tokens.definition import Specials
@@ -20,6 +21,7 @@ class RowFormat(abc.ABC):
     """The form of a dataset's items. Datasets of one format can share a collator, and so a mix."""
 
     name: ClassVar[str]  # it stands in fingerprints
+    model_kind: ClassVar[ModelKind] = CAUSAL
     collator_options: ClassVar[tuple[str, ...]] = ()  # besides `model` and the padding
     has_target_text: ClassVar[bool] = False  # whether `labels` are a text of their own, for a decoder
 
@@ -37,14 +39,19 @@ class RowFormat(abc.ABC):
     @abc.abstractmethod
     def make_collator(self, corpus: Corpus, options: CollatorOptions, padding: dict[str, Any]) -> Collator: ...
 
+    def options_for(self, model: Any) -> dict[str, Any]:
+        """The options of the collator that a trainer picks. They must not make it run the model."""
+        return {}
+
     def check_model(self, model: Any, collate: Callable[[Any], Any]) -> None:  # noqa: B027
-        """Raise ValueError if the model would learn the wrong thing from these batches."""
+        """Raise ValueError if the model would learn the wrong thing from these batches. It may run the model."""
 
 
 class TextFormat(RowFormat):
     """A format whose rows are spans of documents."""
 
     least_width: ClassVar[int] = 1  # positions that a row needs besides its overlap
+    scores_first_token: ClassVar[bool] = False  # else a row of one token has nothing to score
 
     @abc.abstractmethod
     def frame(self, specials: Specials) -> Frame:

@@ -50,8 +50,9 @@ class Causal(TextFormat):
 
 
 def document_frame(specials: Specials, add_eos: bool) -> Frame:
-    """What the tokenizer puts around a text; with `add_eos`, ending in one EOS."""
+    """What the tokenizer puts around a text, but no second BOS; with `add_eos`, ending in one EOS."""
+    merge_bos = len(specials.prefix) == 1
     if not add_eos or specials.eos is None:
-        return Frame(specials.prefix, specials.suffix)
+        return Frame(specials.prefix, specials.suffix, merge_bos=merge_bos)
     suffix = specials.suffix if specials.eos in specials.suffix else (*specials.suffix, specials.eos)
-    return Frame(specials.prefix, suffix, merge_eos=len(suffix) == 1)
+    return Frame(specials.prefix, suffix, merge_eos=len(suffix) == 1, merge_bos=merge_bos)

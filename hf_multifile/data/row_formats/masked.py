@@ -12,6 +12,7 @@ from hf_multifile.checks import require
 from hf_multifile.data.collators import Collator, Items
 from hf_multifile.data.layout import Frame, Layout
 from hf_multifile.data.row_formats.base import Item, TextFormat
+from hf_multifile.data.row_formats.models import MASKED
 from hf_multifile.data.spans import Span
 from hf_multifile.options import CollatorOptions
 from hf_multifile.tokens.definition import Specials
@@ -24,8 +25,10 @@ class Masked(TextFormat):
     """Each row is wrapped, and one separator stands between two documents inside it."""
 
     name = "mlm"
+    model_kind = MASKED
     collator_options = ("mlm_probability", "whole_word_mask", "seed")
     least_width = 2  # a row must hold more than a separator
+    scores_first_token = True
     has_context: bool
 
     def frame(self, specials: Specials) -> Frame:
@@ -80,7 +83,8 @@ class MaskingCollator(Collator):
         if self.specials.mask is None:
             raise ValueError("mlm needs a tokenizer with a mask token. Add one with add_special_tokens().")
 
-    def __call__(self, items: Items) -> dict[str, Any]:
+    def __call__(self, items: Items, row_seeds: list[int] | None = None) -> dict[str, Any]:
+        """With `row_seeds`, and no `seed`, each row's mask follows its own."""
         batch, specials = super().__call__(items), self.specials
         ids, filled = batch["input_ids"].numpy(), batch["attention_mask"].numpy()
         if "special_tokens_mask" in items[0]:
@@ -94,13 +98,14 @@ class MaskingCollator(Collator):
         draws = np.ones((3, *ids.shape))
         for row, size in enumerate(filled.sum(axis=1)):
             own = xxhash.xxh64_intdigest(ids[row, :size]) if self.seed is not None else row
-            draws[:, row, :size] = np.random.default_rng([seed, own]).random((3, size))
+            entropy = [row_seeds[row]] if row_seeds and self.seed is None else [seed, own]
+            draws[:, row, :size] = np.random.default_rng(entropy).random((3, size))
         if self.continues_word is not None:  # every token takes the draw of its word's first token
             continues = self.continues_word[ids] & free & np.roll(free, 1, axis=1)
             first = np.maximum.accumulate(np.arange(ids.shape[1]) * ~continues, axis=1)
             draws[0] = np.take_along_axis(draws[0], first, axis=1)
         chosen = free & (draws[0] < self.mlm_probability)
-        if self.seed is None and not chosen.any():  # a model's loss is NaN with nothing to predict
+        if self.seed is None and not row_seeds and not chosen.any():  # a model's loss is NaN with nothing to predict
             chosen = free & (draws[0] == draws[0][free].min(initial=1))
         batch["labels"] = torch.from_numpy(np.where(chosen, ids, -100))
         stand_ins = np.where(draws[1] < 0.8, specials.mask or 0, (draws[2] * specials.vocabulary).astype(np.int64))

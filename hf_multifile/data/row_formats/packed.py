@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from hf_multifile.cache.corpus import Corpus
+from hf_multifile.compat import uses_flash_attention
 from hf_multifile.data.collators import Collator, Items
 from hf_multifile.data.layout import Frame, Layout
 from hf_multifile.data.row_formats.base import Item, TextFormat
@@ -35,10 +36,15 @@ class Packed(TextFormat):
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
     def make_collator(self, corpus: Corpus, options: CollatorOptions, padding: dict[str, Any]) -> Collator:
-        collator = PackedCollator(flatten=options.flatten, **padding)
-        if options.model is not None:
-            check_isolation(options.model, collator)
+        model = options.model
+        is_flash = model is not None and uses_flash_attention(model)
+        collator = PackedCollator(flatten=options.flatten or is_flash, **padding)
+        if model is not None and _runs_unprepared(model):
+            check_isolation(model, collator)
         return collator
+
+    def options_for(self, model: Any) -> dict[str, Any]:
+        return {"flatten": uses_flash_attention(model)}
 
     def check_model(self, model: Any, collate: Callable[[Any], Any]) -> None:
         check_isolation(model, collate)
@@ -63,6 +69,13 @@ class PackedCollator(Collator):
         padding = batch["position_ids"] < 0  # it becomes a document of its own
         batch["position_ids"] = torch.where(padding, padding.cumsum(1) - 1, batch["position_ids"])
         return {**batch, "use_cache": False}
+
+
+def _runs_unprepared(model: Any) -> bool:
+    """Flash attention may wait for its device and half precision; ZeRO-3 and FSDP, for the weights."""
+    return not uses_flash_attention(model) and all(
+        weight.numel() and not weight.is_meta for weight in model.parameters()
+    )
 
 
 def check_isolation(model: Any, collate: Callable[[Any], Mapping[str, Any]]) -> None:

@@ -11,12 +11,17 @@ import torch
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.data.collators import Collator, Items
 from hf_multifile.data.row_formats.base import RowFormat
+from hf_multifile.data.row_formats.models import SEQ2SEQ, require_kind
 from hf_multifile.options import CollatorOptions
 
 
 class Pair(RowFormat):
     name = "pairs"
+    model_kind = SEQ2SEQ
     has_target_text = True
+
+    def options_for(self, model: Any) -> dict[str, Any]:
+        return {"model": model}
 
     def make_collator(self, corpus: Corpus, options: CollatorOptions, padding: dict[str, Any]) -> Collator:
         return PairCollator(shift=None if options.model is None else label_shifter(options.model), **padding)
@@ -37,6 +42,7 @@ class PairCollator(Collator):
 
 def label_shifter(model: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     """The model's own way from labels to decoder inputs, without its weights, which workers should not receive."""
+    require_kind(model, SEQ2SEQ)
     method = getattr(model, "prepare_decoder_input_ids_from_labels", None)
     if method is None:
         return partial(_shift_right, model.config.decoder_start_token_id, model.config.pad_token_id)

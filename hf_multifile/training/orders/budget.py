@@ -1,13 +1,13 @@
 """Batches by token budget, with the same number of them in every epoch and on every rank."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from hf_multifile.checks import require
-from hf_multifile.training.batching import Batching
 from hf_multifile.training.orders.base import DataOrder, Facts, Team
+from hf_multifile.training.orders.costs import RowCosts, checksum
 from hf_multifile.training.orders.cutting import cut, sort_in_pools, split_up
 
 _REDRAWS = 4
@@ -30,27 +30,12 @@ class BudgetOrder(DataOrder):
 
     count: int
 
-    def __init__(self, lengths: Any, batching: Batching, team: Team, seed: int, training: bool = True) -> None:
-        lengths = np.asarray(lengths)
+    def __init__(self, rows: RowCosts, team: Team, seed: int, training: bool = True) -> None:
+        batching = rows.batching
         require(batching.has_limit, "max_tokens or max_rows", "set", None)
-        valid = lengths.ndim == 1 and len(lengths) and lengths.dtype.kind in "iu" and lengths.min() >= 1
-        require(valid, "lengths", "positive integers, one for each row", lengths)
-        self.batching, self.team, self.seed = batching, team, seed
+        self.rows, self.batching, self.team, self.seed = rows, batching, team, seed
         self._shuffle = training if batching.shuffle is None else batching.shuffle
         self._shuffle_batches = self._shuffle if batching.shuffle_batches is None else batching.shuffle_batches
-        longest = int(lengths.max())
-        self._costs = lengths.astype(np.min_scalar_type(longest))  # small types are sorted by radix
-        self._shortness = longest - self._costs
-        if callable(batching.batch_cost):
-            self._costs = np.asarray(batching.batch_cost(lengths.astype(np.int64)))
-            valid = self._costs.shape == lengths.shape and self._costs.min() >= 0
-            require(valid, "batch_cost's result", "one cost of at least 0 for each length", self._costs)
-        if batching.max_tokens and not batching.allow_overshoot and self._costs.max() > batching.max_tokens:
-            row = int(self._costs.argmax())
-            raise ValueError(
-                f"Row {row} alone costs {self._costs[row]:,}, over max_tokens={batching.max_tokens:,}. "
-                "Raise max_tokens, shorten the rows, or pass allow_overshoot=True."
-            )
         first = self._draw(0, 0)
         self.count = self._fix_count(len(first.bounds) - 1, int(first.bounds[-1]))
         self._epoch = self._arrange(0, first)
@@ -63,25 +48,33 @@ class BudgetOrder(DataOrder):
         return self._epoch.rows[self._epoch.starts[index] : self._epoch.stops[index]].tolist()
 
     def identity(self) -> Facts:
+        batching, cost = self.batching, self.batching.batch_cost
+        options = ("max_tokens", "max_rows", "sort", "drop_last", "allow_overshoot")
         return {
             "batching": "budget",
+            **{name: getattr(batching, name) for name in options},
+            "pool_size": batching.pool_size if batching.sort == "pool" else None,
+            "shuffle": self._shuffle,
+            "shuffle_batches": self._shuffle_batches,
+            "data_seed": self.seed if self._shuffle or self._shuffle_batches else None,
+            "batch_cost": checksum(self.rows.costs) if callable(cost) else cost,
+            "padding": self.rows.padding and self.rows.padding._asdict(),
+            "lengths": checksum(self.rows.lengths),
             "batches_per_step": self.team.batches,
             "batches_per_epoch": self.count,
-            "max_tokens": self.batching.max_tokens,
-            "max_rows": self.batching.max_rows,
         }
 
     def _fits(self, bounds: np.ndarray) -> bool:
         return bounds[-1] >= self.count if self.batching.drop_last else len(bounds) - 1 <= self.count
 
     def _draw(self, epoch: int, attempt: int) -> _Draw:
-        size, batching = len(self._costs), self.batching
+        size, batching = len(self.rows), self.batching
         order = np.arange(size)
         if self._shuffle:
             np.random.default_rng([self.seed, epoch, attempt]).shuffle(order)
         if batching.sort != "none":
-            order = sort_in_pools(order, self._shortness, batching.pool_size if batching.sort == "pool" else size)
-        costs = self._costs[order]
+            order = sort_in_pools(order, self.rows.shortness, batching.pool_size if batching.sort == "pool" else size)
+        costs = self.rows.costs[order]
         bounds = cut(costs, batching)
         if batching.drop_last:  # the last batch is partial if it has room for its last row again
             last = costs[bounds[-2] :]
@@ -100,7 +93,7 @@ class BudgetOrder(DataOrder):
             )
         # The count varies by about the root of the number of places where it is rounded up.
         places = {"none": batches, "pool": min(rows // batching.pool_size, batches), "global": 0}[batching.sort]
-        varies = self._shuffle and batching.max_tokens and self._shortness.any()
+        varies = self._shuffle and batching.max_tokens and self.rows.shortness.any()
         wanted = batches + (math.isqrt(places) if varies and places > 1 else 0)
         return min(-(-wanted // ranks) * ranks, rows - rows % ranks)
 

@@ -1,11 +1,14 @@
 """From rows in an order to the bounds of batches. These are pure functions from arrays to arrays."""
 
 import heapq
+import math
 from bisect import bisect_right
 
 import numpy as np
 
 from hf_multifile.training.batching import Batching
+
+_CLOSE_ENOUGH = 0.005  # of a budget, to end the search for the lowest
 
 
 def sort_in_pools(order: np.ndarray, shortness: np.ndarray, pool_size: int) -> np.ndarray:
@@ -16,9 +19,12 @@ def sort_in_pools(order: np.ndarray, shortness: np.ndarray, pool_size: int) -> n
     return order[np.append(places, full + np.argsort(keys[full:], kind="stable"))]
 
 
-def cut(costs: np.ndarray, batching: Batching) -> np.ndarray:
-    """The bounds of greedy batches over rows of these costs. Each batch is found at once, not row by row."""
-    size, budget, most = len(costs), batching.max_tokens, batching.max_rows or len(costs)
+def cut(costs: np.ndarray, batching: Batching, budget: float | None = None) -> np.ndarray:
+    """The bounds of greedy batches within `budget`, by default `max_tokens`. A row over it is a batch of its own.
+
+    Each batch is found at once, not row by row.
+    """
+    size, budget, most = len(costs), budget or batching.max_tokens, batching.max_rows or len(costs)
     if budget is None:
         return np.append(np.arange(0, size, most), size)
     if batching.allow_overshoot:  # one more row than stays below the budget
@@ -39,9 +45,45 @@ def cut(costs: np.ndarray, batching: Batching) -> np.ndarray:
         if start + fits > rise:  # a longer row lies within reach, so the first is not the longest
             longest = np.maximum.accumulate(costs[start : start + fits], dtype=np.int64)
             fits = int(np.searchsorted(longest * np.arange(1, len(longest) + 1), budget, "right"))
-        start = min(start + min(fits + extra, most), size)
+        start = min(start + min(max(fits + extra, 1), most), size)
         bounds.append(start)
     return np.array(bounds)
+
+
+def cut_evenly(costs: np.ndarray, batching: Batching, ranks: int) -> np.ndarray:
+    """The fewest batches that the ranks can share, with the costliest as cheap as can be. The last may be empty."""
+    bounds = cut(costs, batching)
+    count = -(-(len(bounds) - 1) // ranks) * ranks
+    low = max(float(costs.max()), float(costs.sum()) / count)
+    high = min(float(batch_costs(costs, bounds, batching).max()), batching.max_tokens or math.inf)
+    while count > 1 and high - low > _CLOSE_ENOUGH * high:
+        middle = math.sqrt(low * high)
+        tighter = cut(costs, batching, middle)
+        if len(tighter) - 1 <= count:
+            bounds, high = tighter, middle
+        else:
+            low = middle
+    bounds = split_up(bounds, min(count, len(costs)))
+    return np.append(bounds, np.full(count + 1 - len(bounds), len(costs)))
+
+
+def batch_costs(costs: np.ndarray, bounds: np.ndarray, batching: Batching) -> np.ndarray:
+    sizes = np.diff(bounds)
+    starts, found = bounds[:-1][sizes > 0], np.zeros(len(sizes))
+    if batching.batch_cost == "padded":
+        found[sizes > 0] = np.maximum.reduceat(costs, starts)
+        return found * sizes
+    found[sizes > 0] = np.add.reduceat(costs, starts, dtype=float)
+    return found
+
+
+def cut_at_marks(lengths: np.ndarray, count: int) -> np.ndarray:
+    """The bounds of `count` runs of rows, each at the row end nearest to an equal share. None is empty."""
+    ends, nth = np.append(0, np.cumsum(lengths, dtype=np.int64)), np.arange(count + 1)
+    marks = nth * (ends[-1] / count)
+    after = np.searchsorted(ends, np.ceil(marks).astype(np.int64)).clip(1, len(lengths))
+    bounds = after - (marks - ends[after - 1] < ends[after] - marks)
+    return np.minimum(np.maximum.accumulate(bounds - nth), len(lengths) - count) + nth
 
 
 def split_up(bounds: np.ndarray, count: int) -> np.ndarray:

@@ -12,7 +12,7 @@ class FixedOrder(DataOrder):
     """Shuffled in constant memory, if there is a `seed`. The ranks share the last rows evenly."""
 
     def __init__(self, rows: int, batch_size: int, team: Team, seed: int | None, drop_last: bool = False) -> None:
-        self.rows, self.team, self.seed = rows, team, seed
+        self.rows, self.team, self.seed, self.drop_last = rows, team, seed, drop_last
         self._turn_rows = batch_size * team.ranks  # in one batch of each rank
         self.count = (rows // self._turn_rows if drop_last else -(-rows // self._turn_rows)) * team.ranks
         self._window_rows = max(_WINDOW // self._turn_rows, 1) * self._turn_rows
@@ -26,7 +26,9 @@ class FixedOrder(DataOrder):
         return rows[-(-len(rows) * rank // ranks) : -(-len(rows) * (rank + 1) // ranks)].tolist()
 
     def identity(self) -> Facts:
-        return fixed_size_facts(self._turn_rows * self.team.accumulation)
+        order = {"sampler": "own", "shuffle": self.seed is not None, "data_seed": self.seed}
+        sizes = {"drop_last": self.drop_last, "rows": self.rows}
+        return fixed_size_facts(self._turn_rows * self.team.accumulation) | order | sizes
 
     def _shuffled(self, epoch: int, window: int) -> np.ndarray:
         if self._window_key != (epoch, window):

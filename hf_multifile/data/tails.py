@@ -1,0 +1,44 @@
+"""The held-out side of truncated rows, with the rest of each document: evaluation drops nothing."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from hf_multifile.data.base import Rows, table_of, with_table
+from hf_multifile.data.mixing import MixTable
+from hf_multifile.data.selection import Selection, Side
+from hf_multifile.data.table import RowTable
+from hf_multifile.data.text import TextTable
+
+
+def with_tails(side: Rows) -> Rows:
+    """`side` comes from the first split of a dataset or a mix. Unless that truncates, it stays as it is."""
+    table = table_of(side)
+    if isinstance(table, MixTable):
+        sources = list(map(with_tails, table.sources))
+        return with_table(side, MixTable(sources, table.shares, table.total_tokens, table.seed))
+    assert isinstance(table, Selection)
+    base, (pick,) = table.base, table.steps
+    if not (isinstance(base, TextTable) and base.options.chunking == "truncate" and isinstance(pick, Side)):
+        return side
+    whole = TextTable(base.corpus, base.format, base.longest, dataclasses.replace(base.options, chunking="split"))
+    return with_table(side, Selection(whole, _Documents(pick)))
+
+
+class _Documents(NamedTuple):
+    """All rows of the documents on one side. Truncating gives a row for each document, so the two splits agree."""
+
+    side: Side
+
+    def apply(self, table: RowTable, rows: np.ndarray | None) -> np.ndarray:
+        assert isinstance(table, TextTable) and rows is None
+        documents = table.chunking.layout.documents
+        of_rows = documents.containing(table.chunking.take(np.arange(table.size)).starts)
+        return np.flatnonzero(self.side.chosen(len(documents.sizes))[of_rows])
+
+    def key(self) -> tuple:
+        return "documents", *self.side
+
+    def __str__(self) -> str:
+        return str(self.side)

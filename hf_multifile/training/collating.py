@@ -1,0 +1,83 @@
+"""The collator for a model and a dataset: picking it, checking it, and seeding it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hf_multifile.data.base import Rows, is_customized, table_of
+from hf_multifile.data.collators import Collator, innermost
+from hf_multifile.data.row_formats.masked import MaskingCollator
+from hf_multifile.data.row_formats.models import require_kind
+from hf_multifile.data.stream import RowStream
+
+Collate = Callable[[Any], Any]
+
+
+def collator_for(dataset: Rows | RowStream, model: Any) -> Collate:
+    return dataset.collator(**table_of(_rows(dataset)).format.options_for(model))
+
+
+def check_model(dataset: Any, model: Any, collate: Any) -> None:
+    """Refuse a model that would learn the wrong thing from our rows. It must be ready to run, on every rank."""
+    if not isinstance(dataset, Rows | RowStream):
+        return
+    row_format = table_of(_rows(dataset)).format
+    if isinstance(innermost(collate), Collator) and not is_customized(_rows(dataset)):  # else the user makes the labels
+        require_kind(model, row_format.model_kind)
+    row_format.check_model(model, collate)
+
+
+def _rows(dataset: Rows | RowStream) -> Rows:
+    return dataset.dataset if isinstance(dataset, RowStream) else dataset
+
+
+class Batch(list):
+    """Row numbers, and later their items. A filler keeps a rank in step with the others, and weighs nothing."""
+
+    seed = 0
+    row_seeds: list[int] | None = None
+    is_filler = False
+
+
+class Share(list):
+    """A rank's batches of one step."""
+
+
+class Filler(dict):
+    """A collated filler."""
+
+
+@dataclass
+class SeededCollate:
+    """Random masks follow the batch's seed or the rows' own, not the worker, so that a resume repeats them."""
+
+    data_collator: Collate
+
+    def __call__(self, items: Any) -> Any:
+        if isinstance(items, Share):
+            return list(map(self, items))
+        items = items if isinstance(items, Batch) else Batch(items)
+        collator = innermost(self.data_collator)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(items.seed)
+            if items.row_seeds and isinstance(collator, MaskingCollator):
+                batch = collator(list(items), items.row_seeds)
+            else:
+                batch = self.data_collator(list(items))
+                if items.row_seeds and getattr(collator, "mlm", False):
+                    self._mask_row_by_row(batch, items)
+        return as_filler(batch) if items.is_filler else batch
+
+    def _mask_row_by_row(self, batch: Any, items: Batch) -> None:
+        """The masking collator of transformers draws for a whole batch at once."""
+        for row, (item, seed) in enumerate(zip(items, items.row_seeds or (), strict=True)):
+            torch.default_generator.manual_seed(seed)
+            alone = self.data_collator([item])
+            for key in ("input_ids", "labels"):
+                batch[key][row, batch["attention_mask"][row] == 1] = alone[key][alone["attention_mask"] == 1]
+
+
+def as_filler(batch: Any) -> Any:
+    return Filler(batch, labels=torch.full_like(batch["labels"], -100)) if "labels" in batch else batch
