@@ -57,7 +57,7 @@ class SeededCollate:
 
     def __call__(self, items: Any) -> Any:
         if isinstance(items, Share):
-            return list(map(self, items))
+            return Share(map(self, items))
         items = items if isinstance(items, Batch) else Batch(items)
         collator = innermost(self.data_collator)
         with torch.random.fork_rng(devices=[]):
