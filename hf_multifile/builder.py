@@ -79,8 +79,8 @@ class MultiFileBuilder(datasets.ArrowBasedBuilder):
 
 class _StreamingBuilder(MultiFileBuilder):
     def _key(self, rows: Rows) -> str:
-        """It makes no copy, so it need not read a subclass's items."""
-        return rows.fingerprint
+        """It makes no copy, so it need not read a subclass's items. Nor may it take a copy's columns."""
+        return f"{rows.fingerprint} streaming"
 
 
 @strict

@@ -23,11 +23,16 @@ def free_port():
         return server.getsockname()[1]
 
 
+def torchrun(*command, ranks, **options):
+    address = ["--master_addr=127.0.0.1", f"--master_port={free_port()}"]
+    return python("-m", "torch.distributed.run", f"--nproc_per_node={ranks}", *address, *command, **options)
+
+
 def python(*command, ranks=1, executable=sys.executable, timeout=500):
     """Runs a new Python, under torchrun if there are several ranks, and returns what it printed."""
-    launcher = ["-m", "torch.distributed.run", f"--nproc_per_node={ranks}", "--master_addr=127.0.0.1"]
-    prefix = [*launcher, f"--master_port={free_port()}"] if ranks > 1 else []
-    command = [executable, *prefix, *map(str, command)]
+    if ranks > 1:
+        return torchrun(*command, ranks=ranks, executable=executable, timeout=timeout)
+    command = [executable, *map(str, command)]
     result = subprocess.run(command, env=os.environ | ENVIRONMENT, capture_output=True, text=True, timeout=timeout)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-8000:]
     return result.stdout

@@ -1,8 +1,10 @@
+import itertools
+
 import pytest
 from helpers import BERT, documents, jsonl, real_tokenizer, rows, text, tiny_model, write, write_pairs
 from transformers import HfArgumentParser, Seq2SeqTrainingArguments
 
-from hf_multifile import Batching, DataArguments, MultiFileDataset
+from hf_multifile import Batching, DataArguments, MultiFileDataset, mix
 
 
 @pytest.fixture(autouse=True)
@@ -76,3 +78,62 @@ def test_pairs(tok):
     write_pairs("p.tsv", 30)
     train, evaluation = parse("--pairs --train_file p.tsv --validation_file p.tsv --max_length 8").build(tok)
     assert len(train) < len(evaluation) == 30
+
+
+def test_the_seed_sets_a_streams_order_and_a_mixs_draw(tok):
+    whole = [MultiFileDataset(name, tok, 8) for name in ("a.txt", "b.jsonl")]
+    for given, seed in ({}, 0), ({"seed": 3}, 3):
+        stream, _ = parse("--train_file a.txt --block_size 8 --streaming").build(tok, **given)
+        assert rows(itertools.islice(stream, 20)) == rows(itertools.islice(whole[0].stream(seed=seed), 20))
+        mixed, _ = parse("--train_file a.txt b.jsonl --train_data_weights 1 3 --block_size 8").build(tok, **given)
+        assert rows(mixed) == rows(mix(whole, [1, 3], seed=seed))
+    flags = parse("--train_file a.txt b.jsonl --train_data_weights 1 3 --block_size 8 --validation_split_percentage 20")
+    (train, test), (other_train, other_test) = flags.build(tok), flags.build(tok, seed=3)
+    assert rows(train) != rows(other_train) and rows(test) == rows(other_test)
+
+
+def test_options_that_are_no_flags_reach_the_datasets(tok):
+    options = {"reader": lambda file, name: ["5 6 7"], "reader_version": 1}
+    built = parse("--train_file a.txt --validation_file b.jsonl --block_size 4").build(tok, **options)
+    assert list(map(rows, built)) == [[[5, 6, 7, 1]]] * 2
+
+
+@pytest.mark.parametrize(
+    "flags, idle",
+    [
+        ("--pairs --chunking pack", "--chunking"),
+        ("--columns a b --overlap 2", "--overlap"),
+        ("--pairs --mlm", "--mlm"),
+        ("--source_prefix 5", "--source_prefix"),
+        ("--too_long error", "--too_long"),
+        ("--whole_word_mask", "--whole_word_mask"),
+        ("--stream_pool_size 20000", "--stream_pool_size"),
+        ("--chunking split --drop_remainder false", "--drop_remainder"),
+        ("--validation_file a.txt --validation_split_percentage 5", "--validation_split_percentage"),
+        ("--pairs --source_prefix 5 --too_long error", None),
+        ("--mlm --whole_word_mask --line_by_line", None),
+    ],
+)
+def test_a_flag_without_effect_is_named(flags, idle, tok, caplog):
+    parse(f"--train_file a.txt --block_size 8 {flags}").build(tok)
+    assert [message.split(" will have no effect")[0] for message in caplog.messages] == [idle] * bool(idle)
+
+
+def test_pairs_cannot_be_masked(tok):
+    data = parse("--train_file a.txt --block_size 8 --pairs --mlm")
+    with pytest.raises(ValueError, match="--mlm .* --pairs"):
+        data.collator(data.build(tok)[0])
+
+
+@pytest.mark.parametrize("more", ["", "--mlm", "--min_tokens 5", "--train_data_weights 1"])
+def test_held_out_lines_keep_their_tails(more, tok):
+    lines = documents(40)
+    data = parse(f"--train_file a.txt --line_by_line --block_size 8 --validation_split_percentage 25 {more}")
+    train, test = data.build(tok)
+    cut = MultiFileDataset("a.txt", tok, 8, chunking="truncate", mlm=data.mlm, min_tokens=data.min_tokens)
+    expected_train, expected_test = cut.train_test_split(0.25).values()
+    assert sorted(rows(train)) == sorted(rows(expected_train))
+    held_out = {expected_test.locate(row)[0].line for row in range(len(expected_test))}
+    assert {test.locate(row)[0].line for row in range(len(test))} == held_out
+    assert test.report.tokens_dropped == 0
+    assert test.report.tokens_served == sum(len(lines[line - 1]) for line in held_out) > 8 * len(held_out)

@@ -1,9 +1,12 @@
+import itertools
+
 import datasets
 import pytest
+import torch
 from helpers import documents, jsonl, number_tokenizer, pieces, rows, write, write_pairs
 from launch import python
 
-from hf_multifile import MultiFileBuilder, MultiFileDataset, MultiFilePairDataset, to_hf_dataset
+from hf_multifile import MultiFileBuilder, MultiFileDataset, MultiFilePairDataset, mix, to_hf_dataset
 
 
 @pytest.fixture(autouse=True)
@@ -80,3 +83,23 @@ print(next(iter(builder.as_streaming_dataset("train")))["input_ids"])
 """
     write("a.txt", "5")
     assert python("-c", script) == "[5, 1]\n"
+
+
+def test_every_way_in_sees_a_subclass(tok):
+    class Shifted(MultiFileDataset):
+        shift = 100
+
+        def __getitem__(self, row):
+            ids = super().__getitem__(row)["input_ids"] + self.shift
+            return {"input_ids": ids, "weight": torch.tensor(0.5), "scores": ids / 2, "source": "web"}
+
+    plain, shifted = (kind("c/*.jsonl", tok, 64) for kind in (MultiFileDataset, Shifted))
+    assert ids(to_hf_dataset(plain, cache_dir="arrow")) == rows(plain)
+    for shifted.shift in (100, 200):
+        expected = [[id_ + shifted.shift for id_ in row] for row in rows(plain)]
+        assert rows(shifted) == rows(itertools.islice(shifted.stream(1, 1), len(plain))) == expected
+        for streaming in (False, True):
+            found = list(to_hf_dataset(shifted, streaming=streaming, cache_dir="arrow"))
+            assert ids(found) == expected
+            assert (found[0]["weight"], found[0]["source"], found[0]["scores"][0]) == (0.5, "web", expected[0][0] / 2)
+        assert sorted(ids(to_hf_dataset(mix([shifted], [1]), cache_dir="arrow"))) == sorted(expected)

@@ -42,6 +42,7 @@ def result(name):
     [
         ("gpt2", "--validation_split_percentage 10 --chunking pack"),
         ("bert", "--eval_data_files c/1.jsonl --mlm --line_by_line --max_tokens 64 --from_scratch"),
+        ("bert", "--eval_data_files c/1.jsonl --mlm --tokens_per_step 150 --max_tokens 64"),
         ("gpt2", "--eval_data_files c/1.jsonl --streaming --stream_min_pool_size 8 --warmup_steps 2"),
     ],
 )
@@ -66,6 +67,29 @@ def test_the_accelerate_loop_ends_with_its_schedule(ranks):
     logs = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     assert [log["lr"] for log in logs] == pytest.approx([0.01 * (1 - n / len(logs)) for n in range(logs[0]["of"])])
     assert logs[-1]["loss"] < logs[0]["loss"]
+
+
+@pytest.mark.parametrize("data", ["--streaming", "--train_data_files c/0.jsonl c/1.jsonl --train_data_weights 1 3"])
+def test_language_modeling_passes_its_seed_on(example, data):
+    def recorded(seeds):
+        example("run_language_modeling.py", f"{DATA} {data} {seeds} --max_steps 1")
+        facts = result("trainer_state.json")["stateful_callbacks"]["hf_multifile"]
+        return facts["stream_seed" if "streaming" in data else "fingerprint"]
+
+    set_up()
+    assert recorded("--seed 1") == recorded("--seed 2 --data_seed 1") != recorded("--seed 2")
+
+
+def test_the_accelerate_loop_is_the_same_on_any_hardware():
+    def logs(ranks, budget):
+        flags = f"{DATA} --chunking split --tokens_per_step 40 --max_tokens {budget} --num_train_epochs 0.3 --use_cpu"
+        output = forked(ROOT / "examples/accelerate_loop.py", *flags.split(), ranks=ranks)
+        return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+
+    set_up()
+    expected = logs(1, 1000)
+    assert len(expected) == expected[0]["of"] > 5
+    assert logs(2, 16) == [pytest.approx(log, abs=1e-5) for log in expected]
 
 
 def test_translation_from_scratch(example):
@@ -97,8 +121,10 @@ def test_translation_from_scratch(example):
 def test_translation_fine_tunes(example):
     write("a.tsv", "The house is very small.\tDas Haus ist sehr klein.\n")
     flags = f"--model_name_or_path {T5} --train_data_files a.tsv --eval_data_files a.tsv --num_train_epochs 1"
+    flags += " --tokens_per_step 100 --logging_steps 1"
     example("run_translation.py", f"{flags} --save_strategy no", "--source_prefix", "translate English to German: ")
     assert result("eval_results.json")["eval_bleu"] == pytest.approx(100)
+    assert result("trainer_state.json")["log_history"][0]["target_tokens"] == 7
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -25,11 +25,13 @@ class MemoryLimit:
 
     def __init__(self) -> None:
         self.tokens = math.inf
+        self._fitted = 1  # the most that a pass has had
 
     def applied(self, batching: Batching) -> Batching:
+        """For evaluation, which does not try again."""
         if self.tokens == math.inf:
             return batching
-        return dataclasses.replace(batching, max_tokens=self.tokens, batch_cost="padded", allow_overshoot=False)
+        return dataclasses.replace(batching, max_tokens=self._fitted, batch_cost="padded", allow_overshoot=False)
 
     def run_passes(self, batches: list[Any], one_pass: Pass, accelerator: Any, model: Any) -> torch.Tensor:
         """A rank that runs out of memory repeats its share alone, so no pass that may fail talks to the others."""
@@ -41,7 +43,7 @@ class MemoryLimit:
                     model.require_forward_param_sync = False
         if accelerator.num_processes > 1:
             one_pass(as_filler(_parts(batches[0], 0)[0]))  # it joins the ranks' gradients
-            self.tokens = min(gather_object([self.tokens]))
+            self.tokens, self._fitted = map(min, zip(*gather_object([(self.tokens, self._fitted)]), strict=True))
         return loss
 
     def _attempt(self, batches: list[Any], one_pass: Pass) -> torch.Tensor | None:
@@ -55,6 +57,7 @@ class MemoryLimit:
                 self.tokens = int(_size(part) * _LOWERING)
                 logger.warning(f"Out of memory at {_size(part):,} tokens. Lowered max_tokens to {self.tokens:,}.")
                 return None
+            self._fitted = max(self._fitted, _size(part))
         return torch.stack(losses).sum()
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from helpers import GPT2, T5, number_tokenizer, real_tokenizer, rows, text, tiny_model, write, write_pairs
 
-from hf_multifile import BadRecordError, MultiFilePairDataset
+from hf_multifile import BadRecordError, MultiFilePairDataset, mix
 
 
 def both(dataset):
@@ -112,3 +112,21 @@ def test_the_collator_shifts_as_the_model_does(kind, tok):
     batch = dataset.collator(model=model)(list(dataset))
     assert "decoder_input_ids" in batch
     assert torch.equal(model(**batch).logits, model(**dataset.collator()(list(dataset))).logits)
+
+
+@pytest.mark.parametrize("used_before", [False, True])
+def test_each_dataset_keeps_the_languages_that_it_was_made_with(used_before):
+    words = [("<s>", 0.0), ("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), ("▁a", -1.0), ("▁b", -1.0)]
+    tokenizer, made = transformers.MBart50Tokenizer(vocab=words), []
+    languages = [("en_XX", "de_DE"), ("en_XX", "fr_XX"), ("ro_RO", "de_DE")]
+    for tokenizer.src_lang, tokenizer.tgt_lang in languages:
+        made.append(MultiFilePairDataset(write("a.tsv", "a\tb\n") if not made else "a.tsv", tokenizer, 9))
+        if used_before:
+            made[-1].prepare()
+    ids = tokenizer.convert_tokens_to_ids
+    expected = [(ids([source, "▁a", "</s>"]), ids([target, "▁b", "</s>"])) for source, target in languages]
+    assert both(mix(made, [1, 1, 1])) == expected
+    assert (tokenizer.src_lang, tokenizer.tgt_lang) == languages[-1]
+    other = transformers.MBart50Tokenizer(vocab=[*words[:4], *words[:3:-1]], src_lang="en_XX", tgt_lang="de_DE")
+    with pytest.raises(ValueError, match="different tokenizers"):
+        len(mix([made[0], MultiFilePairDataset("a.tsv", other, 9)], [1, 1]))

@@ -6,7 +6,11 @@ import pytest
 
 from hf_multifile import Batching, TokenBatchSampler, TokenStepSampler, count_training_steps
 
-COSTS = {"padded": lambda batch: len(batch) * max(batch), "sum": sum, np.square: lambda batch: sum(n * n for n in batch)}
+COSTS = {
+    "padded": lambda batch: len(batch) * max(batch),
+    "sum": sum,
+    np.square: lambda batch: sum(n * n for n in batch),
+}
 
 
 def plan(lengths, batching, ranks=1, epoch=0, seed=0):

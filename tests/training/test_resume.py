@@ -1,0 +1,137 @@
+"""Everything that decides the order is in the checkpoint, and is compared."""
+
+import json
+import threading
+from pathlib import Path
+
+import datasets
+import pytest
+import torch
+from helpers import Trace, arguments, documents, jsonl, number_tokenizer, rows, same_weights, tiny_model, write
+from scenarios import corpus, stream_trainer
+from transformers import Trainer, TrainerCallback
+
+from hf_multifile import Batching, ExactStepsCallback, MultiFileDataset, MultiFileTrainer, TokenBatchSampler
+
+SAVE = {"save_strategy": "steps", "save_steps": 2}
+
+
+def trainer_for(kind="own", batching=None, pad=None, foreign=None, stream=None, **settings):
+    data = corpus(chunking="split") if stream is None else corpus().stream(**{"min_pool_size": 4} | stream)
+    args, collator = arguments(**{"max_steps": 3} | settings), data.collator(pad_to_multiple_of=pad)
+    if foreign:
+        data = datasets.Dataset.from_dict({"input_ids": rows(data)[foreign], "labels": rows(data)[foreign]})
+    if kind == "own":
+        return MultiFileTrainer(tiny_model(), args, collator, data, batching=batching and Batching(**batching))
+
+    class WithSampler(Trainer):
+        def get_train_dataloader(self):
+            sampler = TokenBatchSampler(data.lengths, Batching(**batching))
+            return torch.utils.data.DataLoader(data, batch_sampler=sampler, collate_fn=collator)
+
+    return (WithSampler if batching else Trainer)(tiny_model(), args, collator, data, callbacks=[ExactStepsCallback()])
+
+
+BUDGET, STEPS = {"max_tokens": 48}, {"tokens_per_step": 48}
+CHANGES = [
+    *(({"kind": kind}, {name: 1}, "data_seed, or seed") for kind in ("own", "stock") for name in ("seed", "data_seed")),
+    *(({"kind": kind}, {"dataloader_drop_last": True}, "drop_last") for kind in ("own", "stock")),
+    ({}, {"kind": "stock"}, "sampler"),
+    ({}, {"batching": STEPS}, "batching"),
+    *(({"batching": batching}, {"data_seed": 1}, "data_seed") for batching in (BUDGET, STEPS)),
+    *(
+        ({"batching": BUDGET}, {"batching": BUDGET | {name: value}}, name)
+        for name, value in {
+            "sort": "global",
+            "pool_size": 9999,
+            "shuffle": False,
+            "shuffle_batches": False,
+            "allow_overshoot": True,
+            "drop_last": True,
+            "batch_cost": lambda lengths: lengths + 1,
+        }.items()
+    ),
+    ({"batching": BUDGET}, {"pad": 2}, "padding"),
+    ({"kind": "stock", "batching": BUDGET}, {"batching": BUDGET | {"sort": "global"}}, "sort"),
+    ({"batching": STEPS}, {"batching": {"tokens_per_step": 49}}, "tokens_per_step"),
+    ({"batching": STEPS}, {"batching": STEPS | {"shuffle": False}}, "shuffle"),
+    ({"batching": STEPS, "foreign": slice(None)}, {"foreign": slice(None, None, -1)}, "other lengths"),
+    ({"foreign": slice(None)}, {"foreign": slice(1, None)}, "number of rows"),
+    *(
+        ({"kind": kind, "stream": {}}, {"stream": {name: 5}}, f"another {name}")
+        for kind in ("own", "stock")
+        for name in ("seed", "min_pool_size", "pool_size")
+    ),
+    ({"kind": "stock", "stream": {}}, {"dataloader_num_workers": 2}, "dataloader_num_workers"),
+]
+
+
+@pytest.mark.parametrize("run, change, name", CHANGES)
+def test_another_order_is_refused_by_name(run, change, name):
+    trainer_for(**run, **SAVE).train()
+    with pytest.raises(ValueError, match=f"{name}.*ignore_data_skip=True"):
+        trainer_for(**run | change).train("out/checkpoint-2")
+    assert trainer_for(**run | change, ignore_data_skip=True).train("out/checkpoint-2").global_step == 3
+
+
+@pytest.mark.parametrize(
+    "run, change",
+    [
+        ({"data_seed": 7}, {"seed": 1}),
+        ({"batching": BUDGET | {"sort": "global"}}, {"batching": BUDGET | {"sort": "global", "pool_size": 3}}),
+        ({"batching": STEPS}, {"batching": STEPS | {"sort": "none", "max_rows": 1}, "pad": 8}),
+        ({"stream": {}}, {"seed": 1}),
+    ],
+)
+def test_what_decides_no_order_may_change(run, change):
+    (first := trainer_for(**run, **SAVE, optim="sgd")).train()
+    (second := trainer_for(**run | change, optim="sgd")).train("out/checkpoint-2")
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict())
+
+
+@pytest.mark.parametrize("stock", [True, False])
+@pytest.mark.parametrize("length", [{"max_steps": 3}, {"warmup_steps": 4}])
+@pytest.mark.parametrize("tokenized", [True, False])
+def test_a_stream_on_other_files_is_refused(stock, length, tokenized, tiny_pieces):
+    texts, go_on = documents(300, 9), threading.Event()
+
+    def reader(file, name):
+        yield from map(json.loads, file)
+        assert go_on.wait(60)
+
+    class GoOn(TrainerCallback):
+        def on_save(self, *args, **kwargs):
+            go_on.set()
+
+    def train(texts, name, resume=None, block_size=12):
+        dataset = MultiFileDataset(
+            write(name, jsonl(texts)), number_tokenizer(), block_size, reader=reader, reader_version=1
+        )
+        if tokenized and not resume:
+            go_on.set()
+            dataset.prepare()
+        settings = {"epochs": 0.25, "eval_strategy": "no", **length, **({} if resume else SAVE)}
+        trainer = stream_trainer(stock, dataset.stream(4, 16), settings, [GoOn()])
+        trainer.train(resume)
+        return trainer.model
+
+    unbroken = train(texts, "a.jsonl")
+    stored = json.loads(Path("out/checkpoint-2/trainer_state.json").read_text())["stateful_callbacks"]["hf_multifile"]
+    assert ("fingerprint" in stored) == tokenized
+    assert same_weights(unbroken, train(texts, "moved.jsonl", "out/checkpoint-2"))
+    for others, size in ([texts[1], texts[0], *texts[2:]], 12), ([*texts, [5]], 12), (texts, 11):
+        with pytest.raises(ValueError, match="trained with other (rows|files)"):
+            train(others, "b.jsonl", "out/checkpoint-2", size)
+
+
+@pytest.mark.parametrize("kind, batching", [("stock", None), ("own", None), ("own", STEPS)])
+@pytest.mark.parametrize("length", [{"max_steps": 5}, {"max_steps": -1, "epochs": 1.5}])
+def test_a_resume_from_the_last_step_trains_no_more(kind, batching, length):
+    first = trainer_for(kind, batching, save_strategy="steps", lr_scheduler_type="constant", **length)
+    last = first.train().global_step
+    assert first.state.epoch % 1
+    second, trace = trainer_for(kind, batching, lr_scheduler_type="constant", **length), Trace()
+    second.add_callback(trace)
+    assert second.train(True).global_step == last
+    assert trace.rates == [] and same_weights(first.model, second.model)
+    assert second.train().global_step == len(trace.rates) == last
