@@ -20,8 +20,8 @@ JOBS = {
         scale.tenfold,
     ),
     "jsonl": (tokenizing.jsonl, rows.packing),
-    "pairs": (translation.training,),
-    "synthetic": (rows.planning, scale.billion),
+    "pairs": (translation.training, translation.waste),
+    "synthetic": (rows.planning, rows.step_planning, scale.billion),
 }
 
 

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.measure import GPT2, Results, in_process, measure, timed
 from benchmarks.tokenizing import BLOCK
-from hf_multifile import Batching, MultiFileDataset, TokenBatchSampler, to_hf_dataset
+from hf_multifile import Batching, MultiFileDataset, TokenBatchSampler, TokenStepSampler, to_hf_dataset
 from hf_multifile.data.base import table_of
 from hf_multifile.data.chunkings.pack import Pack, pack
 
@@ -73,3 +73,16 @@ def _planning(typical: int) -> dict[str, float]:
 
 def planning(flags: Any) -> Results:
     return {f"planning 10 million rows of about {size} tokens": in_process(_planning, size) for size in (15, 300)}
+
+
+def _step_planning() -> dict[str, float]:
+    lengths = np.random.default_rng(0).lognormal(np.log(20), 0.5, 2 * 10**7).astype(np.int64).clip(1, 1024)
+    batching = Batching(4096, tokens_per_step=25_000)
+    seconds = timed(lambda: next(iter(TokenStepSampler(lengths, batching, num_replicas=8))), repeats=3)[0]
+    peer, sampler = timed(np.argsort, lengths, repeats=3)[0], TokenStepSampler(lengths, batching, num_replicas=8)
+    whole = timed(lambda: sum(1 for _ in sampler))[0]
+    return {"seconds": seconds, "argsort seconds": peer, "steps": len(sampler), "with every step divided": whole}
+
+
+def step_planning(flags: Any) -> Results:
+    return {"planning 20 million rows in steps of 25,000 tokens, for 8 ranks": in_process(_step_planning)}

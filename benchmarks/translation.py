@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.measure import Results, measure, timed
-from hf_multifile import Batching, MultiFilePairDataset, MultiFileSeq2SeqTrainer, TokenBatchSampler
+from hf_multifile import Batching, MultiFilePairDataset, MultiFileSeq2SeqTrainer, TokenBatchSampler, TokenStepSampler
 
 BUDGET, TOKENIZER = 4096, "google-t5/t5-small"
 
@@ -54,3 +54,20 @@ def _training(folder: str, tokenizer: Any, files: list[str]) -> dict[str, float]
 
 def training(flags: Any) -> Results:
     return {f"translation, budget {BUDGET:,}": measure(_training, TOKENIZER, flags.pairs).value}
+
+
+def _waste(folder: str, tokenizer: Any, files: list[str]) -> dict[str, float]:
+    """Planned, not run: every pass takes each rank as long as its largest padded batch takes one."""
+    lengths = MultiFilePairDataset(files[0], tokenizer, 256, target_files=files[1], token_cache_dir=folder).lengths
+    result, ranks = {}, 8
+    for budget in (8192, 4096, 2048, 1024):
+        batching = Batching(budget, tokens_per_step=25_000)
+        samplers = [TokenStepSampler(lengths, batching, num_replicas=ranks, rank=rank) for rank in range(ranks)]
+        passes = (batches for step in zip(*samplers, strict=True) for batches in zip(*step, strict=True))
+        paid = sum(ranks * max(len(rows) * lengths[rows].max(initial=0) for rows in batches) for batches in passes)
+        result[f"% wasted at max_tokens={budget}"] = 100 - 100 * lengths.sum() / paid
+    return result
+
+
+def waste(flags: Any) -> Results:
+    return {"padding and waiting, 8 ranks, 25,000 tokens a step": measure(_waste, TOKENIZER, flags.pairs).value}

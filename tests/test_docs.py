@@ -1,13 +1,16 @@
 """The examples of the README and the manual run."""
 
+import json
 import re
 import runpy
 import shlex
 import sys
+from pathlib import Path
 
 import datasets
 import pytest
 from helpers import ROOT, jsonl, write
+from launch import torchrun
 
 from hf_multifile.cli import main
 
@@ -39,8 +42,14 @@ def test_examples_run(page, monkeypatch, tmp_path):
             elif program == "python":
                 monkeypatch.setattr(sys, "argv", words)
                 runpy.run_path(str(ROOT / words[0]), run_name="__main__")
+            elif program == "torchrun":
+                _, ranks, script, *flags = words
+                torchrun(ROOT / script, *flags, ranks=int(ranks))
             else:  # these install, and one of them is running now
                 assert program == "make" and f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
+    if page.name == "hardware.md":
+        one, two = (json.loads(Path(f"runs/{name}/trainer_state.json").read_text()) for name in ("one", "two"))
+        assert one["global_step"] == two["global_step"] > 2
     if "packed" in names:  # TRL must see our documents, and nothing that would let them attend to each other
         rows = list(names["packed"]["train"])[:1]
         batch = names["trainer"].data_collator([names["trainer"].train_dataset[0]])

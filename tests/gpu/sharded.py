@@ -57,6 +57,9 @@ def run(engine, order, resume=None):
     saving = {} if resume else {"save_strategy": "steps", "save_steps": 2}
     trainer = trainer_for(engine, order, eval_strategy="steps", eval_steps=3, **saving)
     trainer.train(resume)
+    assert (trainer.is_fsdp_enabled, trainer.is_deepspeed_enabled) == (engine == "fsdp2", "zero" in engine)
+    weight = trainer.model.model.layers[0].mlp.up_proj.weight
+    assert (hasattr(weight, "to_local"), hasattr(weight, "ds_id")) == (engine == "fsdp2", engine == "zero3")
     trainer.evaluate()
     return [log[key] for log in trainer.state.log_history for key in ("loss", "eval_loss") if key in log]
 
@@ -77,6 +80,7 @@ def training(engine, order):
 
 def evaluation_first(engine):
     trainer = trainer_for(engine, "tokens")
+    assert trainer.model.lm_head.weight.numel() == 0
     trainer.eval_dataset.collator(model=trainer.model)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(torch.load("expected.pt")["untrained"], abs=1e-4)
 
