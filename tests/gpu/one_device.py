@@ -47,6 +47,8 @@ def isolation(attention):
     config = AutoConfig.for_model("llama", vocab_size=100, initializer_range=0.3, **sizes)
     dtype, tolerance = (torch.bfloat16, 0.02) if "flash" in attention else (torch.float32, 1e-4)
     model = AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=dtype).to(DEVICE)
+    if ON_CPU:  # torch 2.13 writes C++ that does not compile for flex attention of varying shapes
+        torch.compiler.set_stance("force_eager")
     dataset, _ = data("packed")
     rows = ((item["input_ids"], (item["position_ids"] == 0).nonzero().flatten()[1:]) for item in dataset)
     documents = [ids[None].to(DEVICE) for row, starts in rows for ids in row.tensor_split(starts) if len(ids) > 1]

@@ -8,7 +8,7 @@ import numpy as np
 
 from hf_multifile.training.batching import Batching
 
-_CLOSE_ENOUGH = 0.005  # of a budget, to end the search for the lowest
+_CLOSE_ENOUGH = 0.01  # of a budget, to end the search for the lowest
 
 
 def sort_in_pools(order: np.ndarray, shortness: np.ndarray, pool_size: int) -> np.ndarray:
@@ -37,11 +37,12 @@ def cut(costs: np.ndarray, batching: Batching, budget: float | None = None) -> n
             start = min(max(stop, start + 1), start + most, size)
             bounds.append(start)
         return np.array(bounds)
-    view, rises, rise = costs.data, np.append(np.flatnonzero(costs[1:] > costs[:-1]) + 1, size).data, 0
+    view, rises, rise = costs.data, ((costs[1:] > costs[:-1]).nonzero()[0] + 1).data, 0
     while start < size:
-        fits = int(min(budget // view[start], most))
+        fits = int(min(budget // view[start], most, size - start))
         if rise <= start:
-            rise = rises[bisect_right(rises, start)]
+            at = bisect_right(rises, start)
+            rise = rises[at] if at < len(rises) else size
         if start + fits > rise:  # a longer row lies within reach, so the first is not the longest
             longest = np.maximum.accumulate(costs[start : start + fits], dtype=np.int64)
             fits = int(np.searchsorted(longest * np.arange(1, len(longest) + 1), budget, "right"))
@@ -63,8 +64,10 @@ def cut_evenly(costs: np.ndarray, batching: Batching, ranks: int) -> np.ndarray:
             bounds, high = tighter, middle
         else:
             low = middle
-    bounds = split_up(bounds, min(count, len(costs)))
-    return np.append(bounds, np.full(count + 1 - len(bounds), len(costs)))
+    if len(bounds) - 1 < count:
+        bounds = split_up(bounds, min(count, len(costs)))
+        bounds = np.append(bounds, np.full(count + 1 - len(bounds), len(costs)))
+    return bounds
 
 
 def batch_costs(costs: np.ndarray, bounds: np.ndarray, batching: Batching) -> np.ndarray:
