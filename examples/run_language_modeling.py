@@ -2,10 +2,13 @@
 
 python examples/run_language_modeling.py --model_name_or_path distilbert/distilgpt2 \
     --train_data_files "corpus/**/*.txt" --validation_split_percentage 5 --output_dir runs/lm
+
+With --chat it fine-tunes on conversations, with the loss on the answers.
 """
 
 import json
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from transformers import (
     AutoConfig,
@@ -26,6 +29,9 @@ class ModelArguments:
     tokenizer_name: str | None = field(default=None, metadata={"help": "Default: the model's."})
     from_scratch: bool = field(default=False, metadata={"help": "Start from random weights."})
     config_overrides: str = field(default="{}", metadata={"help": "JSON, such as '{\"n_layer\": 2}'."})
+    chat_template: str | None = field(default=None, metadata={"help": "With --chat: a template, or its file."})
+    template_kwargs: str | None = field(default=None, metadata={"help": "With --chat: its variables, as JSON."})
+    lora_r: int = field(default=0, metadata={"help": "Train only LoRA adapters of this rank. It needs peft."})
 
 
 def main() -> None:
@@ -34,6 +40,10 @@ def main() -> None:
     set_seed(args.seed)
 
     tokenizer = AutoTokenizer.from_pretrained(model_args.tokenizer_name or model_args.model_name_or_path)
+    if (model_args.chat_template or model_args.template_kwargs) and not data_args.chat:
+        parser.error("--chat_template and --template_kwargs need --chat.")
+    if template := model_args.chat_template:  # it is saved with the tokenizer, so that inference uses it too
+        tokenizer.chat_template = template if "{" in template else Path(template).read_text("utf-8-sig")
     config = AutoConfig.from_pretrained(model_args.model_name_or_path, **json.loads(model_args.config_overrides))
     auto = AutoModelForMaskedLM if data_args.mlm else AutoModelForCausalLM
     if model_args.from_scratch:
@@ -42,9 +52,17 @@ def main() -> None:
         model = auto.from_pretrained(model_args.model_name_or_path, config=config)
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer))
+    if rank := model_args.lora_r:
+        from peft import LoraConfig, get_peft_model
+
+        task = None if data_args.mlm else "CAUSAL_LM"
+        model = get_peft_model(
+            model, LoraConfig(task_type=task, r=rank, lora_alpha=2 * rank, target_modules="all-linear")
+        )
 
     seed = args.seed if args.data_seed is None else args.data_seed
-    train, evaluation = data_args.build(tokenizer, config=config, seed=seed)
+    chat = {"template_kwargs": model_args.template_kwargs} if data_args.chat else {}
+    train, evaluation = data_args.build(tokenizer, config=config, seed=seed, **chat)
     if args.do_eval and evaluation is None:
         parser.error("Evaluation needs --eval_data_files or --validation_split_percentage.")
     trainer = MultiFileTrainer(
@@ -59,6 +77,8 @@ def main() -> None:
     if train is not None:
         if not data_args.streaming:
             trainer.accelerator.print(train.report)
+        if data_args.chat:
+            trainer.accelerator.print(f"Row 0, with its scored tokens in brackets: {train.show(0)!r:.2000}")
         trainer.save_metrics("train", trainer.train(args.resume_from_checkpoint).metrics)
         trainer.save_model()
         trainer.save_state()

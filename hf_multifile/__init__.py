@@ -7,6 +7,7 @@ from hf_multifile.arguments import DataArguments
 from hf_multifile.builder import MultiFileBuilder, to_hf_dataset
 from hf_multifile.cache.store import Location
 from hf_multifile.data.base import Rows
+from hf_multifile.data.chat import MultiFileChatDataset
 from hf_multifile.data.dataset import MultiFileDataset
 from hf_multifile.data.mixing import Mix, mix
 from hf_multifile.data.pairs import MultiFilePairDataset
@@ -32,6 +33,7 @@ __all__ = [
     "Location",
     "Mix",
     "MultiFileBuilder",
+    "MultiFileChatDataset",
     "MultiFileDataset",
     "MultiFilePairDataset",
     "MultiFileSeq2SeqTrainer",

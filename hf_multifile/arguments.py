@@ -8,6 +8,7 @@ from typing import Any
 
 from hf_multifile.checks import require
 from hf_multifile.data.base import Rows, picked
+from hf_multifile.data.chat import MultiFileChatDataset
 from hf_multifile.data.dataset import MultiFileDataset
 from hf_multifile.data.mixing import mix
 from hf_multifile.data.pairs import MultiFilePairDataset
@@ -17,6 +18,8 @@ from hf_multifile.data.stream import RowStream
 from hf_multifile.data.tails import with_tails
 from hf_multifile.options import (
     CacheOptions,
+    ChatFlags,
+    ChatOptions,
     CollatorFlags,
     FileOptions,
     Options,
@@ -76,6 +79,13 @@ class _Pairs(PairOptions):
 
 
 @dataclass(kw_only=True)
+class _Chat(ChatFlags):
+    """What is scored in a conversation."""
+
+    chat: bool = option(False, "Read conversations. It takes --columns, --too_long and --chunking pack.")
+
+
+@dataclass(kw_only=True)
 class _Stream(Options):
     """Training while the files are tokenized."""
 
@@ -86,7 +96,7 @@ class _Stream(Options):
 
 @strict_init
 @dataclass(kw_only=True)
-class DataArguments(_Sources, _Rows, _Pairs, FileOptions, CacheOptions, CollatorFlags, _Stream):
+class DataArguments(_Sources, _Rows, _Pairs, _Chat, FileOptions, CacheOptions, CollatorFlags, _Stream):
     """Every dataset option as a flag, and the data flags of the transformers example scripts."""
 
     def __post_init__(self) -> None:
@@ -95,7 +105,16 @@ class DataArguments(_Sources, _Rows, _Pairs, FileOptions, CacheOptions, Collator
         if self.line_by_line or not self.keep_linebreaks:
             self.sample_by = self.sample_by or "line"
         super().__post_init__()
-        self.pairs = bool(self.pairs or self.columns or self.train_target_files or self.eval_target_files)
+        has_targets = self.train_target_files or self.eval_target_files
+        self.pairs = bool(self.pairs or has_targets or (self.columns and not self.chat))
+        if self.chat:
+            others = {"--pairs or target files": self.pairs, "--mlm": self.mlm, "--streaming": self.streaming}
+            others |= {
+                "--line_by_line": self.line_by_line,
+                f"--chunking {self.chunking}": self.chunking not in ("concat", "pack"),
+            }
+            for flag in (flag for flag, is_given in others.items() if is_given):
+                raise ValueError(f"--chat reads whole conversations, so it does not go with {flag}.")
         share = self.validation_split_percentage
         require(share is None or 0 <= share < 100, "validation_split_percentage", "from 0 to below 100", share)
         require(
@@ -111,7 +130,7 @@ class DataArguments(_Sources, _Rows, _Pairs, FileOptions, CacheOptions, Collator
 
         `config`, the model's, caps the default `block_size`, which is otherwise the tokenizer's maximum. `seed` draws
         the training rows of a mix and orders a stream; the held-out rows do not follow it. `dataset_options`, such as
-        `reader`, go to every dataset.
+        `reader` and `chat_template`, go to every dataset.
         """
         self._warn_of_idle_flags()
         tokenizer = definition.load(tokenizer)
@@ -123,9 +142,14 @@ class DataArguments(_Sources, _Rows, _Pairs, FileOptions, CacheOptions, Collator
             require(size < _NO_LIMIT, "--block_size", "given, since the tokenizer states no maximum", self.block_size)
 
         def dataset(files: Any, targets: Any, **changes: Any) -> Rows:
-            own = PairOptions if self.pairs else RowOptions
+            own = ChatOptions if self.chat else PairOptions if self.pairs else RowOptions
             options = FileOptions.within(vars(self)) | CacheOptions.within(vars(self)) | own.within(vars(self))
             options |= dataset_options | own.within(changes)
+            if self.chat:
+                chunking = options.pop("chunking")
+                return MultiFileChatDataset(
+                    files, tokenizer, size, chunking=None if chunking == "concat" else chunking, **options
+                )
             if self.pairs:
                 return MultiFilePairDataset(
                     files, tokenizer, size, target_files=targets, target_tokenizer=target_tokenizer, **options
@@ -146,7 +170,8 @@ class DataArguments(_Sources, _Rows, _Pairs, FileOptions, CacheOptions, Collator
         elif self.train_data_files:
             train = unseeded = dataset(self.train_data_files, self.train_target_files)
         if self.eval_data_files:
-            chunking = dataset_options.get("chunking", self.chunking).replace("truncate", "split")
+            chunking = dataset_options.get("chunking", self.chunking)
+            chunking = "split" if chunking == "truncate" else chunking
             whole = {"drop_remainder": False, "min_tokens": 1, "too_long": "truncate", "chunking": chunking}
             evaluation = dataset(self.eval_data_files, self.eval_target_files, **whole)
         elif self.validation_split_percentage:
@@ -174,7 +199,9 @@ class DataArguments(_Sources, _Rows, _Pairs, FileOptions, CacheOptions, Collator
     def _warn_of_idle_flags(self) -> None:
         idle = {
             "with --pairs": (self.pairs, "chunking overlap drop_remainder mlm add_eos line_by_line"),
-            "without --pairs": (not self.pairs, "source_prefix too_long"),
+            "without --pairs": (not self.pairs, "source_prefix" if self.chat else "source_prefix too_long"),
+            "with --chat": (self.chat, "overlap drop_remainder add_eos min_tokens"),
+            "without --chat": (not self.chat, "train_on"),
             "with --mlm": (self.mlm, "add_eos"),
             "without --mlm": (not self.mlm, "mlm_probability whole_word_mask"),
             "without --streaming": (not self.streaming, "stream_min_pool_size stream_pool_size"),

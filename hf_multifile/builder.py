@@ -12,9 +12,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from hf_multifile.checks import strict
+from hf_multifile.checks import checked, strict
 from hf_multifile.compat import data_files_as_written
 from hf_multifile.data.base import Rows, is_customized
+from hf_multifile.data.chat import MultiFileChatDataset
 from hf_multifile.data.dataset import MultiFileDataset
 from hf_multifile.data.pairs import MultiFilePairDataset
 from hf_multifile.hashing import digest
@@ -25,8 +26,9 @@ _OWN_ARGUMENTS = ("cache_dir", "dataset_name", "hash", "base_path", "features", 
 
 
 class MultiFileBuilder(datasets.ArrowBasedBuilder):
-    """Takes `data_files`, `tokenizer`, and `block_size` (for pairs `max_length`), then any option of that dataset.
+    """Takes `data_files`, `tokenizer`, and `block_size` then any option of that dataset.
 
+    `max_length` in place of `block_size` gives pairs, or with `chat=True` conversations.
     `data_files` and `target_files` may be dicts of splits, and a split may be one of our datasets.
     """
 
@@ -39,10 +41,15 @@ class MultiFileBuilder(datasets.ArrowBasedBuilder):
         splits, targets = _splits(_as_written(data_files, data_dir)), _splits(options.pop("target_files", None))
         if splits.get("train", "") is None:
             raise ValueError('hf_multifile needs data_files, such as data_files="corpus/*.txt".')
+        is_chat = checked("chat", options.pop("chat", False), bool)
+        if is_chat and any(targets.values()):
+            raise ValueError("target_files are for pairs, so they do not go with chat=True.")
         self.rows: dict[str, Rows] = {}
         for split, files in splits.items():
             if isinstance(files, Rows):
                 self.rows[split] = files
+            elif is_chat:
+                self.rows[split] = MultiFileChatDataset(files, **options)
             elif "max_length" in options:
                 self.rows[split] = MultiFilePairDataset(files, target_files=targets.get(split), **options)
             else:

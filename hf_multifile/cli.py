@@ -77,6 +77,8 @@ def _data(command: str, argv: list[str]) -> None:
         "--tokenizer", "--tokenizer_name", "--model_name_or_path", required=True, help="A name or folder."
     )
     parser.add_argument("--target_tokenizer", help="For pairs whose targets have their own.")
+    parser.add_argument("--chat_template", help="With --chat: a template, or its file. Default: the tokenizer's.")
+    parser.add_argument("--template_kwargs", metavar="JSON", help="With --chat: the template's variables.")
     parser.add_argument("--json", action="store_true", help="Print JSON.")
     if command == "prepare":
         parser.add_argument("--dask_scheduler", metavar="ADDRESS", help="Tokenize on this Dask cluster.")
@@ -91,7 +93,9 @@ def _data(command: str, argv: list[str]) -> None:
     data, *batching, flags = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
     data.streaming = False
     tokenizers = [definition.load(name) for name in (flags.tokenizer, flags.target_tokenizer) if name]
-    built = data.build(tokenizers[0], target_tokenizer=tokenizers[-1], seed=getattr(flags, "seed", 0))
+    chat = {name: value for name in ("chat_template", "template_kwargs") if (value := getattr(flags, name))}
+    require(data.chat or not chat, "--chat", f"given with --{next(iter(chat), '')}", False)
+    built = data.build(tokenizers[0], target_tokenizer=tokenizers[-1], seed=getattr(flags, "seed", 0), **chat)
     datasets = {name: rows for name, rows in zip(("train", "eval"), built, strict=True) if rows is not None}
     with _executor(getattr(flags, "dask_scheduler", None)) as executor:
         reports = {name: rows.prepare(executor) for name, rows in datasets.items()}
@@ -99,7 +103,10 @@ def _data(command: str, argv: list[str]) -> None:
     if command == "inspect":
         name, rows = next(iter(datasets.items()))
         shown = flags.row or sorted({0, len(rows) // 2, len(rows) - 1})
-        results[name] |= {"histogram": _histogram(rows.lengths), "rows": [_row(rows, row, tokenizers) for row in shown]}
+        results[name] |= {
+            "histogram": _histogram(rows.lengths),
+            "rows": [_row(rows, row, tokenizers, data.chat) for row in shown],
+        }
         if name == "train":
             padding = Padding(table_of(rows).longest if data.pad_to_max_length else 0)
             results[name]["steps"] = _steps(rows, batching[0], flags, padding)
@@ -109,7 +116,7 @@ def _data(command: str, argv: list[str]) -> None:
     for name, result in results.items():
         print(f"{name}\n{reports[name]}\n")
         if "rows" in result:
-            _print_inspection(result, whole=bool(flags.row))
+            _print_inspection(result, whole=bool(flags.row or data.chat))
 
 
 @contextlib.contextmanager
@@ -134,9 +141,9 @@ def _histogram(lengths: np.ndarray) -> list[dict[str, int]]:
     ]
 
 
-def _row(rows: Rows, row: int, tokenizers: list[Any]) -> dict[str, Any]:
+def _row(rows: Rows, row: int, tokenizers: list[Any], is_chat: bool) -> dict[str, Any]:
     item = rows[row]
-    result = {"row": row, "text": tokenizers[0].decode(item["input_ids"].tolist())}
+    result = {"row": row, "text": rows.show(row) if is_chat else tokenizers[0].decode(item["input_ids"].tolist())}
     if table_of(rows).format.has_target_text and "labels" in item:
         result["target"] = tokenizers[-1].decode(item["labels"].tolist())
     return result | {"documents": [location._asdict() for location in rows.locate(row)]}

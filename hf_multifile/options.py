@@ -1,6 +1,7 @@
 """Every dataset option, with its default and meaning. The datasets, the flags and the builder take them from here."""
 
 import codecs
+import contextlib
 import dataclasses
 import inspect
 import json
@@ -34,6 +35,7 @@ FormatName = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 ChunkingName = Literal["concat", "split", "truncate", "pack"]
 OnBad = Literal["error", "skip"]
 TooLong = Literal["drop", "truncate", "error"]
+TrainOn = Literal["assistant", "last", "all"]
 
 
 def option(default: Any, text: str, *aliases: str, **argparse_options: Any) -> Any:
@@ -193,15 +195,47 @@ class PairOptions(LengthOptions):
         None, "The source and target columns, or the source column alone; by name, or by position from 0."
     )
     source_prefix: WithFlag[str | None, str] = option("", "Text put before every source, such as T5's task.")
-    too_long: TooLong = option("drop", "What happens to a pair over the length limit.")
+    too_long: TooLong = option("drop", "What happens to a pair or a conversation over the length limit.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.columns is not None:
-            self.columns = [self.columns] if isinstance(self.columns, str) else list(self.columns)
-            require(len(self.columns) in (1, 2), "columns", "one or two names", self.columns)
-            is_negative = any(isinstance(column, int) and column < 0 for column in self.columns)
-            require(not is_negative, "columns", "names, or positions from 0", self.columns)
+        self.columns = _one_or_two(self.columns)
+
+
+@dataclass(kw_only=True)
+class ChatFlags(Options):
+    """What is scored in a conversation."""
+
+    train_on: TrainOn = option("assistant", "Score every answer, the last one, or all tokens.")
+
+
+@dataclass(kw_only=True)
+class ChatOptions(ChatFlags):
+    """How records become rows of conversations."""
+
+    chunking: Literal["pack"] | None = option(None, 'A row is one conversation, or with "pack" as many as fit.')
+    too_long: TooLong = option("drop", "What happens to a conversation over max_length; truncate keeps its start.")
+    columns: Columns | None = option(None, "The columns of a user turn and an answer, or one column of messages.")
+    chat_template: str | os.PathLike | None = option(None, "A template, or its file. Default: the tokenizer's.")
+    template_kwargs: Mapping | str | None = option(None, "The template's variables, as a dict or as JSON.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.columns = _one_or_two(self.columns)
+        if isinstance(given := self.template_kwargs, str):
+            with contextlib.suppress(json.JSONDecodeError):
+                self.template_kwargs = json.loads(given)
+            require(isinstance(self.template_kwargs, dict), "template_kwargs", "a dict or a JSON object", given)
+
+
+def _one_or_two(given: Columns | None) -> list[Any] | None:
+    if given is None:
+        return None
+    columns = [given] if isinstance(given, str) else list(given)
+    require(len(columns) in (1, 2), "columns", "one or two names", columns)
+    is_negative = any(isinstance(column, int) and column < 0 for column in columns)
+    require(not is_negative, "columns", "names, or positions from 0", columns)
+    return columns
 
 
 @dataclass(kw_only=True)

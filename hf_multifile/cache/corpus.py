@@ -27,7 +27,7 @@ from hf_multifile.cache.schema import Memo, Summary
 from hf_multifile.cache.screening import Screen
 from hf_multifile.cache.store import Store
 from hf_multifile.cache.tasks import Snapshot
-from hf_multifile.cache.tokenizing import PieceMaker
+from hf_multifile.cache.tokenizing import Recipe
 from hf_multifile.cache.upgrading import upgrade
 from hf_multifile.cache.worker import Worker
 from hf_multifile.errors import BadRecordError
@@ -55,10 +55,10 @@ class Corpus:
         tokenizers: list[Any],
         reader: PartReader,
         options: CacheOptions,
-        prefix: str | None = "",
+        recipe: Recipe,
     ) -> None:
         self.listing, self.tokenizers, self.reader, self.options = listing, tokenizers, reader, options
-        self.prefix, self.root = prefix, cache_root(options.token_cache_dir)
+        self.recipe, self.root = recipe, cache_root(options.token_cache_dir)
         self._languages = list(map(languages_of, tokenizers))  # one tokenizer may be set anew for each dataset
         self.complete = False
         self.tokenized: set[int] = set()  # the files that this object had to tokenize
@@ -70,7 +70,7 @@ class Corpus:
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = self.__dict__ | {"_runner": None, "_locks": {}}
         if self.complete:  # rows need neither, and a tokenizer takes megabytes
-            state |= {"tokenizers": [], "reader": None, "_screen": None}
+            state |= {"tokenizers": [], "reader": None, "recipe": None, "_screen": None}
         return state
 
     @property
@@ -151,7 +151,8 @@ class Corpus:
         self.tokenizer_key = self.vocabulary_key = digest(keys)
         if any(languages_of(side.tokenizer) for side in sides):
             self.vocabulary_key = digest([side.vocabulary() for side in sides])
-        cache = Cache(self.root / digest(keys, self.prefix), time.time() if self.options.overwrite_cache else 0)
+        folder = self.root / digest(keys, self.recipe.key(sides))
+        cache = Cache(folder, time.time() if self.options.overwrite_cache else 0)
         self.store = Store(cache, [file.name for file in self.listing.files])
         self._screen = Screen(self.store, self.reader.options, self._warned)
         snapshot = Snapshot(self.listing.files, self.listing.targets, self.reader)
@@ -184,9 +185,7 @@ class Corpus:
                 )
         if background:  # the copy keeps the user's own calls to the tokenizer from colliding with ours
             sides = copy.deepcopy(sides)
-        worker = Worker(
-            self.store.cache, self.reader, PieceMaker(sides, self.prefix or "", self.options.num_proc or cores())
-        )
+        worker = Worker(self.store.cache, self.reader, self.recipe.maker(sides, self.options.num_proc or cores()))
         tasks, first = self._cursor.tasks, self._cursor.index
         runner = ExecutorRunner(worker, tasks, first, executor) if executor else ThreadRunner(worker, tasks, first)
         self._runner = runner

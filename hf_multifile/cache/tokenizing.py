@@ -4,7 +4,7 @@ import bisect
 import itertools
 import threading
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -23,14 +23,35 @@ _NO_CUT = Problem(slicing.NO_CUT, f"{slicing.NO_CUT_REMEDY} {SKIP_REMEDY}")
 NO_CUT_IN_FILE = Problem(slicing.NO_CUT.replace("the text", "the file"), _NO_CUT.remedy)
 
 
+class Recipe(Protocol):
+    """How records become entries."""
+
+    def key(self, sides: list[Definition]) -> Any:
+        """What decides the entries, besides the tokenizers' ids. It stands in the name of the cache's folder."""
+
+    def maker(self, sides: list[Definition], workers: int) -> "PieceMaker": ...
+
+
+class Texts(NamedTuple):
+    """The recipe of documents and pairs: each text is an entry, and `prefix` goes before a record's first."""
+
+    prefix: str | None = ""
+
+    def key(self, sides: list[Definition]) -> Any:
+        return self.prefix
+
+    def maker(self, sides: list[Definition], workers: int) -> "PieceMaker":
+        return PieceMaker(sides, self.prefix or "", workers)
+
+
 class PieceMaker:
     """Tokenizes each side of the records with its tokenizer. It is thread-safe, and pickles without its engines."""
 
     def __init__(self, sides: list[Definition], prefix: str, workers: int) -> None:
         self.sides, self.prefix, self.workers = sides, prefix, workers
         self.stop, self.special_ids = threading.Event(), sides[0].special_ids
-        calls = threading.Lock()  # the sides may be one tokenizer
-        self.encoders = [Encoder(side, workers, calls, self.stop) for side in sides]
+        self.calls = threading.Lock()  # the sides may be one tokenizer
+        self.encoders = [Encoder(side, workers, self.calls, self.stop) for side in sides]
         find_cut = self.encoders[0].find_cut
         self.cuts = slicing.safe_cuts(find_cut, slicing.safe_cuts(partial(find_cut, second=True)))
 
@@ -59,11 +80,12 @@ class PieceMaker:
         parsed = [part.parse() for part in group]
         while True:
             try:
-                return self._piece(group, parsed)
+                return self.piece(group, parsed)
             except NoSafeCut as error:
                 _reject(group, parsed, error.args[0])
 
-    def _piece(self, group: list[Part], parsed: list[Records]) -> list[Any]:
+    def piece(self, group: list[Part], parsed: list[Records]) -> list[Any]:
+        """It may raise NoSafeCut for some of the records."""
         sizes = [len(records.lines) for records in parsed]
         firsts = [0, *itertools.accumulate(sizes)]
         lines = np.frombuffer(b"".join(records.lines for records in parsed), np.uintc)

@@ -15,6 +15,7 @@ from hf_multifile.checks import require, strict
 from hf_multifile.data.report import Report
 from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.selection import Indices, Pick, Selection, Side
+from hf_multifile.data.showing import show_item
 from hf_multifile.data.table import Recomputable, RowTable
 from hf_multifile.options import CollatorOptions, describes, options_from
 
@@ -79,6 +80,13 @@ class Rows(Recomputable, torch.utils.data.Dataset):
     def locate(self, row: int) -> list[Location]:
         """The documents in a row, each with the `.file` and `.line` where it starts."""
         return self._row_table.locate(self._row_table.checked(operator.index(row)))
+
+    def show(self, row: int) -> str:
+        """The row as text, with each run of scored tokens between ⟦ and ⟧; for masked rows, of those that may be."""
+        tokenizers = self._row_table.corpora[0].tokenizers
+        if not tokenizers:
+            raise ValueError("A copy that was pickled has no tokenizer. Call show() on the original dataset.")
+        return show_item(self[row], tokenizers, self._row_table.format.has_target_text)
 
     @describes(CollatorOptions)
     @strict

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_multifile.cache.corpus import Corpus
+from hf_multifile.cache.tokenizing import Texts
 from hf_multifile.checks import require, strict
 from hf_multifile.data.base import Rows
 from hf_multifile.data.chunkings import CHUNKINGS
@@ -82,7 +83,7 @@ class MultiFileDataset(Rows):
         cache = options_from(CacheOptions, locals())
         require(block_size > overlap, "block_size", f"more than overlap ({overlap})", block_size)
         tokenizers, part_reader = [definition.load(tokenizer)], PartReader(reading, shapes.document(text_column))
-        corpus = Corpus(list_files(data_files, None, reading), tokenizers, part_reader, cache)
+        corpus = Corpus(list_files(data_files, None, reading), tokenizers, part_reader, cache, Texts())
         super().__init__(TextTable(corpus, _row_format(rows), block_size, rows))
         self.block_size = block_size
         if rows.add_eos and not rows.mlm and tokenizers[0].eos_token_id is None and not corpus.input_specials.suffix:

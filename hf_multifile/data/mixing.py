@@ -105,17 +105,21 @@ class MixTable(RowTable):
         return self.sources[self._drawn[0][row]].locate(self._drawn[1][row])
 
     def account(self, rows: np.ndarray | None) -> Account:
-        documents = served = added = repeated = 0
+        documents = served = added = repeated = quoting = 0
+        scored: list[Any] = []
         dropped, passes = Counter[str](), [0.0] * len(self.sources)
         for at, _, drawn in self._by_source(rows):
             whole, table = self._undivided[at], table_of(self.sources[at])
             report, own = whole.report, account_once(table, drawn)
             documents, served = documents + report.documents, served + own.served
             added, repeated = added + own.added, repeated + own.repeated
+            scored, quoting = [*scored, own.scored], quoting + own.quoting
             dropped.update(report.dropped)
             dropped["not drawn into the mix"] += report.tokens_served - own.served
             passes[at] = float(table.lengths(drawn).sum() / whole.lengths.sum())
-        return Account(documents, served, added, repeated, dropped, passes)
+        return Account(
+            documents, served, added, repeated, dropped, passes, None if None in scored else sum(scored), quoting
+        )
 
     def identity(self, rows: np.ndarray | None) -> Any:
         counts = np.bincount(self._drawn[0] if rows is None else self._drawn[0][rows]).tolist()

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_multifile.cache.corpus import Corpus
+from hf_multifile.cache.tokenizing import Texts
 from hf_multifile.checks import require, strict
 from hf_multifile.data.base import Rows
 from hf_multifile.data.pair_table import PairTable
@@ -84,6 +85,6 @@ class MultiFilePairDataset(Rows):
             PartReader(reading, shapes.pair(pairs.columns)),
         )
         super().__init__(
-            PairTable(Corpus(listing, tokenizers, part_reader, cache, pairs.source_prefix), max_length, pairs)
+            PairTable(Corpus(listing, tokenizers, part_reader, cache, Texts(pairs.source_prefix)), max_length, pairs)
         )
         self.max_length = max_length

@@ -27,6 +27,8 @@ class Report:
     files_left_out: list[str]
     passes: list[float] = field(default_factory=list)  # over each source of a mix
     files_skipped: dict[str, str] = field(default_factory=dict)  # each one's name, and the cause
+    tokens_scored: int | None = None  # in rows of conversations
+    conversations_quoting_control_tokens: int = 0  # the tokenizer takes these for the real ones
     records_skipped: int = field(init=False)
     tokens_dropped: int = field(init=False)
     tokens: int = field(init=False)  # the documents' own
@@ -41,6 +43,7 @@ class Report:
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
+        quoting = self.conversations_quoting_control_tokens
         rows: list[tuple[str, Any]] = [
             ("files", self.files),
             ("  tokenized now", self.files_tokenized),
@@ -56,6 +59,8 @@ class Report:
             ("  served", self.tokens_served),
             ("  dropped", self.tokens_dropped),
             *((f"    {reason}", count) for reason, count in self.dropped.items()),
+            *([] if self.tokens_scored is None else [("tokens scored", self.tokens_scored)]),
+            *([("quoting control tokens", quoting)] if quoting else []),
             ("special tokens added", self.tokens_added),
             ("tokens repeated", self.tokens_repeated),
             *((f"passes over source {at}", f"{passes:.3g}") for at, passes in enumerate(self.passes)),

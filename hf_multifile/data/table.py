@@ -25,6 +25,8 @@ class Account(NamedTuple):
     repeated: int
     dropped: dict[str, int]  # of the rows' own documents
     passes: Sequence[float] = ()
+    scored: int | None = None  # of conversations
+    quoting: int = 0
 
 
 class Recomputable:
@@ -128,6 +130,8 @@ class RowTable(Recomputable, abc.ABC):
             files_left_out=[name for corpus in corpora for name in corpus.left_out],
             passes=list(account.passes),
             files_skipped={name: cause for store in stores for name, cause in store.files_skipped.items()},
+            tokens_scored=account.scored,
+            conversations_quoting_control_tokens=account.quoting,
         )
 
 
@@ -138,7 +142,8 @@ def account_once(table: RowTable, rows: np.ndarray) -> Account:
     if len(distinct) == len(rows):
         return once
     every = table.account(rows)
-    return once._replace(added=every.added, repeated=every.repeated + every.served - once.served, passes=every.passes)
+    repeated = every.repeated + every.served - once.served
+    return once._replace(added=every.added, repeated=repeated, passes=every.passes, scored=every.scored)
 
 
 def finish_text(corpus: Corpus) -> None:
@@ -157,5 +162,5 @@ def call_text(name: str, corpus: Corpus, limit: str, options: Options) -> str:
     """How a dataset was made, in short."""
     files = corpus.listing.files
     shown = [repr(file.label) for file in files[:3]] + ([f"... {len(files):,} files"] if len(files) > 3 else [])
-    settings = "".join(f", {option}={value!r}" for option, value in changed(options).items())
+    settings = "".join(f", {option}={value!r:.80}" for option, value in changed(options).items())
     return f"{name}([{', '.join(shown)}], {limit}{settings})"

@@ -2,9 +2,11 @@
 
 import itertools
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import orjson
 
 from hf_multifile.errors import SKIP_REMEDY
 from hf_multifile.reading import slicing
@@ -131,6 +133,8 @@ def missing_column(name: str, found: Mapping) -> Problem:
 
 def pick(record: Any, names: Sequence[str]) -> Values:
     """The wanted columns of a record: a str, a tuple in column order, a dict, or a list if they go by position."""
+    if isinstance(names[0], Bundle):
+        return names[0].pick(record)
     if isinstance(record, str):
         return (record,)
     if not isinstance(record, Mapping):
@@ -155,3 +159,53 @@ def at_positions(cells: Sequence[Any], places: Sequence[int]) -> Values:
     if len(cells) <= max(places):
         return Problem(f"it has {len(cells)} column(s), so none at position {max(places)}")
     return [cells[at] for at in places]
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """One wanted column that stands for whichever of several a record has. Its text is a JSON object of them."""
+
+    columns: dict[str, Any]  # by their key in that object
+    layouts: tuple[tuple[str, ...], ...]  # a record must have all keys of one of these
+
+    def __repr__(self) -> str:
+        """It stands in the cache's keys."""
+        return repr((self.columns, self.layouts))
+
+    def among(self, record: Mapping) -> dict[str, Any] | Problem:
+        """The columns that a record, or a header, has."""
+        first = {key: self.columns[key] for key in self.layouts[0]}
+        if positions(list(first.values())):
+            return first
+        heads = set(map(fold, record))  # asking for an absent column is slow
+        likely = ((key, name) for key, name in self.columns.items() if fold(name) in heads or "." in str(name))
+        found = {key: name for key, name in likely if find_column(record, name)}
+        if any(found.keys() >= set(layout) for layout in self.layouts):
+            return found
+        wanted = ", or ".join(" and ".join(f'"{self.columns[key]}"' for key in layout) for layout in self.layouts)
+        cause = f"it has no {wanted}, among {list(itertools.islice(_column_names(record), 30))!r:.600}"
+        return Problem(cause, "Name the right columns with columns=, or with field= the key of a .json file's records.")
+
+    def pick(self, record: Any) -> Values:
+        """A bare list is taken for the first layout's only column, if it has just one."""
+        columns: Any = {key: self.columns[key] for key in self.layouts[0]}
+        if isinstance(record, Mapping):
+            if isinstance(columns := self.among(record), Problem):
+                return Problem(columns.cause, f"{columns.remedy} {SKIP_REMEDY}")
+        elif isinstance(record, list) and len(columns) == 1:
+            return packed(columns, [record])
+        elif not isinstance(record, list | tuple):
+            return Problem(f"the record is {_short(record)}, not an object")
+        return packed(columns, pick(record, list(columns.values())))
+
+
+def packed(keys: Collection[str], values: Values) -> Values:
+    """The one text of a bundle."""
+    if isinstance(values, Problem):
+        return values
+    if len(values) != len(keys):
+        return Problem(f"it has {len(values)} column(s), not {len(keys)}")
+    try:
+        return (orjson.dumps(dict(zip(keys, values, strict=True))).decode(),)
+    except TypeError as error:
+        return UNDECODABLE if "surrogate" in str(error) else Problem(f"it holds what JSON cannot ({error})")

@@ -33,5 +33,14 @@ def take(ragged: Ragged, rows: np.ndarray) -> Ragged:
     return ids[index], wanted
 
 
+def replace(ragged: Ragged, rows: dict[int, list[int]]) -> Ragged:
+    """With other ids in some of its rows."""
+    if not rows:
+        return ragged
+    order = np.arange(len(ragged[1]))
+    order[list(rows)] = len(order) + np.arange(len(rows))
+    return take(join([ragged, flatten(list(rows.values()))]), order)
+
+
 def equal(first: Ragged, second: Ragged) -> bool:
     return np.array_equal(first[0], second[0]) and np.array_equal(first[1], second[1])

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,11 +11,16 @@ import pyarrow.parquet as pq
 
 from hf_multifile.errors import BadRecordError
 from hf_multifile.reading.parts import Findings, Input, gathered
-from hf_multifile.reading.records import Problem, Values, find_column, missing_column, positions
+from hf_multifile.reading.records import Bundle, Problem, Values, find_column, missing_column, packed, positions
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 8 << 20
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _NOT_UTF8 = Problem("a value is not valid UTF-8")
+
+
+class _Wanted(NamedTuple):
+    paths: list[list[str]]
+    bundled: dict[str, Any] | None  # their keys, if they form a bundle
 
 
 def parquet(source: Input) -> Findings:
@@ -39,9 +44,9 @@ def _parts(source: Input, read: Callable[[Any, str, Sequence[str]], Iterator[Val
 
 def _parquet(stream: Any, name: str, columns: Sequence[str]) -> Iterator[Values]:
     plain = pq.ParquetFile(stream, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
-    metadata, paths = plain.metadata, _paths(plain.schema_arrow, name, columns)
-    wanted = [".".join(path) for path in paths]
-    leaves = [at for at in range(metadata.num_columns) if metadata.schema.column(at).path in wanted]
+    metadata, wanted = plain.metadata, _wanted(plain.schema_arrow, name, columns)
+    names = [".".join(path) for path in wanted.paths]
+    leaves = [at for at in range(metadata.num_columns) if metadata.schema.column(at).path in names]
     settings = {"metadata": metadata, "pre_buffer": False, "page_checksum_verification": True}
     coded = pq.ParquetFile(stream, read_dictionary=leaves, **settings)
     groups, served = [metadata.row_group(at) for at in range(metadata.num_row_groups)], 0
@@ -51,10 +56,10 @@ def _parquet(stream: Any, name: str, columns: Sequence[str]) -> Iterator[Values]
         size = sum(chunk.total_uncompressed_size for chunk in chunks) or group.total_byte_size
         # A dictionary can give one long value to every row, so it is not spelt out where it can be held whole.
         if any(chunk.has_dictionary_page for chunk in chunks) and size < 4 * _BATCH_BYTES and group.num_rows < 1 << 21:
-            batches = coded.iter_batches(max(group.num_rows, 1), [index], wanted, use_threads=False)
+            batches = coded.iter_batches(max(group.num_rows, 1), [index], names, use_threads=False)
         else:
-            batches = plain.iter_batches(_rows_a_batch(group.num_rows, size), [index], wanted, use_threads=False)
-        for values in _rows(batches, paths):
+            batches = plain.iter_batches(_rows_a_batch(group.num_rows, size), [index], names, use_threads=False)
+        for values in _rows(batches, wanted):
             served += 1
             yield values
     if served != metadata.num_rows:
@@ -73,15 +78,15 @@ def _arrow(stream: Any, name: str, columns: Sequence[str]) -> Iterator[Values]:
     stream.seek(0)
     if is_file:
         file, end = pa.ipc.open_file(stream), 0
-        paths = _paths(file.schema, name, columns)
+        wanted = _wanted(file.schema, name, columns)
         for index in range(file.num_record_batches):
             batch, end = file.get_batch(index), stream.tell()
-            yield from _rows([batch], paths)
+            yield from _rows([batch], wanted)
         _refuse_joined(stream, end, b"ARROW1ARROW1")
         return
     while not stream.tell() or stream.tell() < size:  # joined streams follow each other
         reader = pa.ipc.open_stream(stream)
-        yield from _rows(reader, _paths(reader.schema, name, columns))
+        yield from _rows(reader, _wanted(reader.schema, name, columns))
         stream.seek(stream.tell() - len(_END_OF_STREAM))
         if stream.read(len(_END_OF_STREAM)) != _END_OF_STREAM:
             raise EOFError("the Arrow stream has no end marker")
@@ -97,10 +102,14 @@ def _refuse_joined(stream: Any, used: int, seam: bytes) -> None:
         tail = data[-len(seam) :]
 
 
-def _paths(schema: Any, name: str, columns: Sequence[str]) -> list[list[str]]:
+def _wanted(schema: Any, name: str, columns: Sequence[Any]) -> _Wanted:
     def tree(fields: Any) -> dict:
         return {field.name: tree(field.type) if pa.types.is_struct(field.type) else None for field in fields}
 
+    bundled = columns[0].among(tree(schema)) if isinstance(columns[0], Bundle) else None
+    if isinstance(bundled, Problem):
+        raise BadRecordError(name, 1, bundled.cause, bundled.remedy)
+    columns = list(bundled.values()) if bundled else columns
     paths, places = [], positions(columns)
     if places and max(places) < len(schema) and not all(find_column(tree(schema), column) for column in columns):
         columns = [schema.names[at] for at in places]
@@ -109,21 +118,31 @@ def _paths(schema: Any, name: str, columns: Sequence[str]) -> list[list[str]]:
             problem = missing_column(column, tree(schema))
             raise BadRecordError(name, 1, problem.cause, problem.remedy)
         paths.append(path)
-    return paths
+    return _Wanted(paths, bundled)
 
 
 def _rows_a_batch(rows: int, size: int) -> int:
     return min(max(_BATCH_BYTES * rows // max(size, 1), 1), _BATCH_ROWS)
 
 
-def _rows(batches: Iterable[Any], paths: list[list[str]]) -> Iterator[Values]:
+def _rows(batches: Iterable[Any], wanted: _Wanted) -> Iterator[Values]:
     for batch in batches:
-        arrays = [pc.struct_field(batch[top], inner) if inner else batch[top] for top, *inner in paths]
+        arrays = [pc.struct_field(batch[top], inner) if inner else batch[top] for top, *inner in wanted.paths]
         arrays = list(map(_validated, arrays))
         step = _rows_a_batch(len(batch), sum(array.get_total_buffer_size() for array in arrays))
         for start in range(0, len(batch), step):
             for values in zip(*(_values(array.slice(start, step)) for array in arrays), strict=True):
-                yield _NOT_UTF8 if any(value is _NOT_UTF8 for value in values) else values
+                if any(value is _NOT_UTF8 for value in values):
+                    yield _NOT_UTF8
+                else:
+                    yield packed(wanted.bundled, _without_nulls(list(values))) if wanted.bundled else values
+
+
+def _without_nulls(value: Any) -> Any:
+    """A struct has the keys of all rows, with null for those that this row was written without."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _validated(array: Any) -> Any:

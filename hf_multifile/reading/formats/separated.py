@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 from hf_multifile.errors import SKIP_REMEDY, BadRecordError, printable
 from hf_multifile.reading import slicing
 from hf_multifile.reading.parts import Findings, Input, Numbered, Remark, gathered
-from hf_multifile.reading.records import Problem, at_positions, find_column, fold, missing_column, positions
+from hf_multifile.reading.records import (
+    Bundle,
+    Problem,
+    at_positions,
+    find_column,
+    fold,
+    missing_column,
+    packed,
+    positions,
+)
 
 HEADER_LINES = 50  # how far down a header may stand, below titles and empty rows
 # The csv module would end a record at a lone CR (and Python 3.10's refuses NUL), so they pass it in disguise.
@@ -58,6 +67,9 @@ def _records(source: Input, dialects: list[_Dialect]) -> Numbered:
         dialects = [dialect._replace(delimiter=source.options.delimiter or hint[1]) for dialect in dialects]
     if not "".join(head).strip() and len(head) < HEADER_LINES:
         return
+    bundled = _bundled_columns(head, columns[0], dialects, name) if isinstance(columns[0], Bundle) else None
+    if bundled:
+        source = source._replace(columns=(columns := list(bundled.values())))
     places, found = positions(columns), _find_header(head, columns, dialects)
     if places and not (found and _is_header_of_numbers(head, *found, columns)):
         dialect = _widest_dialect(head, dialects)
@@ -76,7 +88,7 @@ def _records(source: Input, dialects: list[_Dialect]) -> Numbered:
         if not in_doubt and not isinstance(values, Problem) and any(map(_is_quoted, values)):
             in_doubt = True
             yield _QUOTES_DOUBT
-        yield number, values
+        yield number, packed(bundled, values) if bundled else values
 
 
 def _lines(stream: Any, name: str, joints: set[int]) -> Iterator[list[str]]:
@@ -110,6 +122,18 @@ def _rows(lines: Iterable[str], dialect: _Dialect, name: str, above: int) -> Ite
             if above + reader.line_num > number:  # it took later rows with it, and nobody can count those
                 raise BadRecordError(name, number, cause, 'Close the quote; double a quote in a field ("").') from error
             yield number, Problem(cause)
+
+
+def _bundled_columns(head: list[str], bundle: Bundle, dialects: list[_Dialect], name: str) -> dict[str, Any]:
+    """Those of the first line that has a layout."""
+    rows = [cells for line in head for dialect in dialects if any(cells := dialect.split(line))]
+    for cells in rows:
+        if not isinstance(found := bundle.among(dict.fromkeys(cells)), Problem):
+            return found
+    problem = bundle.among(dict.fromkeys(next((cells for cells in rows if len(cells) > 1), rows[0] if rows else [])))
+    if isinstance(problem, Problem):
+        raise BadRecordError(name, 1, problem.cause, f"{problem.remedy} The file needs a header row.")
+    return problem
 
 
 def _find_header(head: list[str], columns: Sequence[str], dialects: list[_Dialect]) -> tuple[int, _Dialect] | None:

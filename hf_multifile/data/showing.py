@@ -1,0 +1,26 @@
+"""A row as text, with each run of scored tokens between ⟦ and ⟧."""
+
+import itertools
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def show_item(item: Mapping[str, Any], tokenizers: list[Any], has_target_text: bool) -> str:
+    ids = np.asarray(item["input_ids"]).tolist()
+    if has_target_text:
+        labels = [label for label in np.asarray(item.get("labels", [])).tolist() if label != -100]
+        return _decode(tokenizers[0], ids) + (f"\n⟦{_decode(tokenizers[-1], labels)}⟧" if labels else "")
+    is_scored = np.asarray(item["labels"]) != -100 if "labels" in item else np.asarray(item["special_tokens_mask"]) == 0
+    text = _decode(tokenizers[0], ids)
+    # A token's text may depend on those before it, so an edge is found by decoding all up to it.
+    edges = np.flatnonzero(np.diff(is_scored, prepend=False, append=False))
+    places = (len(os.path.commonprefix([_decode(tokenizers[0], ids[:edge]), text])) for edge in edges)
+    pieces = [text[start:stop] for start, stop in itertools.pairwise([0, *places, len(text)])]
+    return "".join(f"⟦{piece}⟧" if nth % 2 else piece for nth, piece in enumerate(pieces))
+
+
+def _decode(tokenizer: Any, ids: list[int]) -> str:
+    return tokenizer.decode(ids, clean_up_tokenization_spaces=False)

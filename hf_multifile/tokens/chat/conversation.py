@@ -1,0 +1,121 @@
+"""The layouts in which files hold conversations, as the messages that a chat template takes."""
+
+import json
+from typing import Any, NamedTuple
+
+import orjson
+
+Message = dict[str, Any]
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"}
+_ROLES = ("system", "user", "assistant", "tool")
+
+
+class BadConversation(ValueError):
+    """Its argument is the cause."""
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+    prompt: int = 0  # the leading messages that are not scored, whatever their role
+
+
+class Completion(NamedTuple):
+    """Two strings, which get no template."""
+
+    prompt: str
+    completion: str
+
+
+def parse(record: dict[str, Any]) -> Conversation | Completion:
+    """`record` has the keys of `shapes.conversation`. In a table, those of other layouts are null or empty."""
+    tools = _tools(record.get("tools"))
+    if record.get("messages"):
+        return Conversation(_messages(record, "messages"), tools)
+    if record.get("conversations"):
+        messages = _messages(record, "conversations")
+        return Conversation(messages if messages[0]["role"] == "system" else _system(record) + messages, tools)
+    if "completion" in record and "prompt" in record and not record.get("output"):
+        if not (_holds_messages(record["prompt"]) or _holds_messages(record["completion"])):
+            return Completion(_text(record, "prompt"), _text(record, "completion"))
+        prompt = _messages(record, "prompt")
+        return Conversation(prompt + _messages(record, "completion"), tools, len(prompt))
+    if "instruction" in record and "output" in record:
+        question = _text(record, "instruction")
+        if record.get("input") not in (None, ""):
+            question += "\n\n" + _text(record, "input")
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": _text(record, "output")}]
+        return Conversation(_system(record) + turns, tools)
+    raise BadConversation("it has no message")
+
+
+def _system(record: dict[str, Any]) -> list[Message]:
+    return [{"role": "system", "content": _text(record, "system")}] if record.get("system") else []
+
+
+def _text(record: dict[str, Any], key: str) -> str:
+    if not isinstance(value := record[key], str):
+        raise BadConversation(f'"{key}" is null' if value is None else f'"{key}" is {value!r:.40}, not text')
+    return value
+
+
+def _holds_messages(value: Any) -> bool:
+    """In CSV they are a string, but so is a prompt that happens to be JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError):
+            return False
+        return bool(value) and all(isinstance(item, dict) and "role" in item for item in value)
+    return isinstance(value, list)
+
+
+def _decoded(value: Any, name: str) -> Any:
+    try:
+        return orjson.loads(value) if isinstance(value, str) else value
+    except orjson.JSONDecodeError as error:
+        raise BadConversation(f"{name} is text, but not JSON ({error})") from None
+
+
+def _tools(value: Any) -> list[Any] | None:
+    tools = _decoded(value, '"tools"') if value else None
+    if tools and not isinstance(tools, list):
+        raise BadConversation(f'"tools" is {tools!r:.40}, not a list')
+    return [_decoded(tool, "a tool") for tool in tools] if tools else None
+
+
+def _messages(record: dict[str, Any], key: str) -> list[Message]:
+    value = _decoded(record[key], f'"{key}"')
+    if not isinstance(value, list) or not value:
+        raise BadConversation(f'"{key}" is {value!r:.40}, not a list of messages')
+    return [_message(item, number) for number, item in enumerate(value, 1)]
+
+
+def _message(message: Any, number: int) -> Message:
+    if not isinstance(message, dict):
+        message = _decoded(message, f"message {number}")
+        if not isinstance(message, dict):
+            raise BadConversation(f"message {number} is {message!r:.40}, not an object")
+    if None in message.values():
+        message = {key: value for key, value in message.items() if value is not None}
+    if "role" not in message and "from" in message:
+        message = _from_sharegpt(message, number)
+    if not isinstance(role := message.get("role"), str):
+        raise BadConversation(f'message {number} has no "role"')
+    if role not in _ROLES and role.strip().lower() in _ROLES:
+        message["role"] = role.strip().lower()
+    if "content" not in message and not message.get("tool_calls"):
+        raise BadConversation(f"message {number} has a null or no content, and no tool calls")
+    if not isinstance(message.get("content", ""), str | list) and message["role"] != "tool":
+        raise BadConversation(f"the content of message {number} is {message['content']!r:.40}, not text")
+    if isinstance(message.get("tool_calls"), str):
+        message["tool_calls"] = _decoded(message["tool_calls"] or "[]", f"the tool_calls of message {number}")
+    return message
+
+
+def _from_sharegpt(message: Message, number: int) -> Message:
+    sender = str(message["from"]).strip().lower()
+    if (role := _SHAREGPT_ROLES.get(sender, sender)) not in _ROLES:
+        raise BadConversation(f"message {number} is from {sender!r:.40}, not from human, gpt, system or a tool")
+    rest = {"content" if key == "value" else key: value for key, value in message.items() if key != "from"}
+    return {"role": role, **rest}
