@@ -6,7 +6,7 @@ from typing import Any
 import datasets
 import transformers
 
-from benchmarks import rows, scale, tokenizing, translation
+from benchmarks import chat, rows, scale, tokenizing, translation
 from benchmarks.measure import CORES, Results
 
 # Each job, by the flag that gives its data.
@@ -20,7 +20,7 @@ JOBS = {
         scale.tenfold,
     ),
     "jsonl": (tokenizing.jsonl, rows.packing),
-    "pairs": (translation.training, translation.waste),
+    "pairs": (translation.training, translation.waste, chat.preparing, chat.tuning),
     "synthetic": (rows.planning, rows.step_planning, scale.billion),
 }
 

@@ -29,6 +29,7 @@ class ModelArguments:
     tokenizer_name: str | None = field(default=None, metadata={"help": "Default: the model's."})
     from_scratch: bool = field(default=False, metadata={"help": "Start from random weights."})
     config_overrides: str = field(default="{}", metadata={"help": "JSON, such as '{\"n_layer\": 2}'."})
+    dtype: str | None = field(default=None, metadata={"help": "Of the loaded weights, such as float32."})
     chat_template: str | None = field(default=None, metadata={"help": "With --chat: a template, or its file."})
     template_kwargs: str | None = field(default=None, metadata={"help": "With --chat: its variables, as JSON."})
     lora_r: int = field(default=0, metadata={"help": "Train only LoRA adapters of this rank. It needs peft."})
@@ -49,7 +50,7 @@ def main() -> None:
     if model_args.from_scratch:
         model = auto.from_config(config)
     else:
-        model = auto.from_pretrained(model_args.model_name_or_path, config=config)
+        model = auto.from_pretrained(model_args.model_name_or_path, config=config, dtype=model_args.dtype)
     if len(tokenizer) > model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(len(tokenizer))
     if rank := model_args.lora_r:

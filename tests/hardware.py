@@ -11,7 +11,7 @@ from accelerate import PartialState
 from accelerate.utils import gather_object
 from helpers import arguments, documents, jsonl, rows, tiny_model, wrapping_tokenizer, write, write_pairs
 
-from hf_multifile import Batching, MultiFileDataset, MultiFilePairDataset, MultiFileTrainer, mix
+from hf_multifile import Batching, MultiFileChatDataset, MultiFileDataset, MultiFilePairDataset, MultiFileTrainer, mix
 
 TOKENS = 100
 MODELS = {
@@ -20,6 +20,7 @@ MODELS = {
     "packed": "llama",
     "pairs": "t5",
     "mix": "gpt2",
+    "chat": "llama",
     "foreign": "gpt2",
     "foreign masked": "bert",
 }
@@ -38,6 +39,11 @@ def data(kind):
     tokenizer = wrapping_tokenizer()
     if kind == "pairs":
         dataset = MultiFilePairDataset("pairs.tsv", tokenizer, 24)
+    elif kind == "chat":
+        template = "{% for m in messages %}<s> {{ 5 if m.role == 'user' else 6 }} {{ m.content }} </s> {% endfor %}"
+        dataset = MultiFileChatDataset(
+            "pairs.tsv", tokenizer, 24, columns=(0, 1), chat_template=template, chunking="pack"
+        )
     elif kind == "mix":
         dataset = mix([MultiFileDataset(f"{name}.jsonl", tokenizer, 24, chunking="split") for name in "ab"], [2, 1])
     else:

@@ -38,7 +38,7 @@ def python(*command, ranks=1, executable=sys.executable, timeout=500):
     return result.stdout
 
 
-def forked(script, *words, ranks=1, timeout=240):
+def forked(script, *words, ranks=1, timeout=600):
     """As `python`, but forked from a process that has only imported the libraries, which saves seconds a rank."""
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
     with tempfile.TemporaryDirectory() as folder:

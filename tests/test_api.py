@@ -16,6 +16,7 @@ from hf_multifile import (
     Batching,
     DataArguments,
     ExactStepsCallback,
+    MultiFileChatDataset,
     MultiFileDataset,
     MultiFilePairDataset,
     MultiFileTrainer,
@@ -43,6 +44,7 @@ def pairs(**settings):
     [
         (MultiFileDataset, (options.RowOptions, options.ReadOptions, options.CacheOptions)),
         (MultiFilePairDataset, (options.PairOptions, options.ReadOptions, options.CacheOptions)),
+        (MultiFileChatDataset, (options.ChatOptions, options.ReadOptions, options.CacheOptions)),
         (Rows.collator, (options.CollatorOptions,)),
     ],
 )

@@ -10,6 +10,7 @@ from pathlib import Path
 from subprocess import run
 
 import pytest
+from chats import CHATML, byte_tokenizer, save, turns
 from helpers import ROOT, T5, documents, jsonl, number_tokenizer, text, tiny_model, wrapping_tokenizer, write
 from launch import forked, python
 
@@ -90,6 +91,24 @@ def test_the_accelerate_loop_is_the_same_on_any_hardware():
     expected = logs(1, 1000)
     assert len(expected) == expected[0]["of"] > 5
     assert logs(2, 16) == [pytest.approx(log, abs=1e-5) for log in expected]
+
+
+@pytest.mark.parametrize("more", ["--tokens_per_step 100", "--lora_r 4 --chunking pack"])
+def test_chat_fine_tuning_with_a_template_of_its_own(example, more):
+    tokenizer = byte_tokenizer(template=None)
+    tokenizer.save_pretrained("model")
+    tiny_model("llama").save_pretrained("model")
+    save([turns(f"Say {letter}", "yes") for letter in "abcdefgh"] * 2)
+    write("own.jinja", "{{ greeting }}" + CHATML)
+    flags = (
+        "--model_name_or_path model --chat --train_data_files chat.jsonl --eval_data_files chat.jsonl --block_size 64"
+    )
+    template = ["--chat_template", "own.jinja", "--template_kwargs", '{"greeting": "Hi"}']
+    example("run_language_modeling.py", f"{flags} {more} --learning_rate 0.02 --eval_strategy epoch", *template)
+    logs = [log for log in result("trainer_state.json")["log_history"] if "eval_loss" in log]
+    assert logs[0]["eval_loss"] > logs[-1]["eval_loss"] and logs[0]["eval_tokens"] == 16 * 4
+    assert Path("out/chat_template.jinja").read_text() == Path("own.jinja").read_text()
+    assert Path("out/adapter_config.json").exists() == ("lora" in more)
 
 
 def test_translation_from_scratch(example):

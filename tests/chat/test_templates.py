@@ -1,5 +1,6 @@
 """Every template that TRL ships. What must be scored is told by marker words, and by the template's own prompt."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -118,3 +119,28 @@ def test_control_tokens_need_not_be_single_tokens(name):
         dataset = MultiFileChatDataset(save(record for record, _ in records.values()), tokenizer, 10**5)
         found.append(scored(dataset, tokenizer))
     assert found[0] == found[1]
+
+
+@pytest.mark.parametrize("name", [name for name, template in TEMPLATES.items() if "endgeneration" in template])
+def test_generation_marks_differ_only_in_what_no_model_writes(name):
+    """Marks also take in what follows the token that ends a turn, and some the header or the generation prompt.
+
+    They leave out white space before an answer, and reasoning tags in a turn that does not start as the prompt does.
+    """
+    tokenizer = byte_tokenizer(control_tokens(TEMPLATES[name]), TEMPLATES[name])
+    prompt = tokenizer.apply_chat_template(turns("?"), tokenize=False, add_generation_prompt=True)
+    chosen = PLAIN | {"reasoning": OTHERS["reasoning"]} | {key: WITH_TOOLS[key] for key in ("call", "last call")}
+    records = [record for record, _ in records_for(name, tokenizer, chosen).values()]
+    for record, item in zip(records, MultiFileChatDataset(save(records), tokenizer, 10**5), strict=True):
+        marks = tokenizer.apply_chat_template(
+            record["messages"], tools=record["tools"], return_assistant_tokens_mask=True
+        )
+        sides = zip(
+            item["input_ids"].tolist(), marks["assistant_masks"], (item["labels"] != -100).tolist(), strict=True
+        )
+        for (theirs, ours), group in itertools.groupby(sides, lambda token: token[1:]):
+            text = tokenizer.decode([token[0] for token in group]).strip()
+            if theirs and not ours:
+                assert text == "</s>" or text in prompt.rpartition("?")[2]
+            if ours and not theirs:
+                assert re.fullmatch(r"(<think>\s*SCORED_reason\s*)?(</think>)?", text)
