@@ -52,7 +52,11 @@ def _trl(folder: str, tokenizer: Any, file: str, template: str, processes: int |
     from trl import SFTConfig, SFTTrainer
 
     tokenizer.chat_template, data = template, load_dataset("json", data_files=file, cache_dir=folder)["train"]
-    model = LlamaForCausalLM(LlamaConfig(len(tokenizer), 16, 16, num_hidden_layers=1, num_attention_heads=2))
+    model = LlamaForCausalLM(
+        LlamaConfig(
+            vocab_size=len(tokenizer), hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+        )
+    )
     settings = {"assistant_only_loss": True, "max_length": LONGEST, "dataset_num_proc": processes}
     config = SFTConfig(folder, bf16=False, use_cpu=True, report_to=[], **settings)
     return len(data) / timed(lambda: SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer))[0]
@@ -62,7 +66,7 @@ def preparing(flags: Any) -> Results:
     import trl
 
     qwen = Path(trl.__file__).with_name("chat_templates").joinpath("qwen3.jinja").read_text()
-    pairs, results, count = _pairs(flags.pairs), {}, 100_000
+    pairs, results, count = _pairs(flags.pairs), {}, 50_000
     with tempfile.TemporaryDirectory() as folder:
         small, usual, large = (
             _write(Path(folder, f"{size}.jsonl"), _conversations(pairs, size, (2, 6)))

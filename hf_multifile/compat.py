@@ -66,6 +66,13 @@ def register_builder(name: str, module: str) -> None:
         _PACKAGED_DATASETS_MODULES[name] = (module, "1")
 
 
+def chat_environment() -> Any:
+    """The Jinja sandbox, with its filters and globals, in which transformers renders chat templates."""
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template("").environment
+
+
 def without_unused_columns(trainer: Any, collator: Any) -> Any:
     """The Trainer honours `remove_unused_columns` only in the loaders that it makes itself."""
     return trainer._get_collator_with_removed_columns(collator)

@@ -57,6 +57,9 @@ class ChatPieceMaker(PieceMaker):
     def label(self) -> str:
         return f"{super().label}, chat"
 
+    def warm_up(self) -> None:
+        """The engine is loaded while the pool renders."""
+
     def close(self) -> None:
         self.pool.close()
         super().close()
@@ -84,7 +87,9 @@ class ChatPieceMaker(PieceMaker):
     def _scripts(self, records: list[str]) -> list[Script | Problem]:
         chunks = [records[start : start + _CHUNK] for start in range(0, len(records), _CHUNK)]
         if self.pool.size > 1 and len(chunks) > 2:
-            return list(itertools.chain.from_iterable(self.pool.map(chunks)))
+            results = self.pool.map(chunks)
+            super().warm_up()
+            return list(itertools.chain.from_iterable(results))
         scripts: list[Script | Problem] = []
         for chunk in chunks:
             if self.stop.is_set():

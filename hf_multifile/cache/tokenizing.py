@@ -62,6 +62,9 @@ class PieceMaker:
     def label(self) -> str:
         return " to ".join(side.name for side in self.sides)
 
+    def warm_up(self) -> None:
+        _ = self.encoders[0].engine
+
     def close(self) -> None:
         for each in self.encoders:
             each.close()

@@ -79,7 +79,7 @@ class Worker:
     def run(self, task: Task, progress: Callable[[int], None] = lambda size: None) -> Iterator[Result]:
         """Each memo of the task as it is published. `progress` hears how many bytes are read."""
         if next(self._tasks_begun) == 0:
-            _ = self.maker.encoders[0].engine  # the first thread loads it at once, while the others read
+            self.maker.warm_up()  # the first thread does at once, while the others read
         _let_stamps_settle(task)
         placed: list[_Placed] = []
         remarks: list[Remark] = []

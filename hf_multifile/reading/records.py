@@ -167,20 +167,26 @@ class Bundle:
 
     columns: dict[str, Any]  # by their key in that object
     layouts: tuple[tuple[str, ...], ...]  # a record must have all keys of one of these
+    _known: dict[tuple, dict[str, Any]] = field(default_factory=dict)  # by a record's keys; looking is slow
 
     def __repr__(self) -> str:
         """It stands in the cache's keys."""
         return repr((self.columns, self.layouts))
 
+    @property
+    def _first(self) -> dict[str, Any]:
+        return {key: self.columns[key] for key in self.layouts[0]}
+
     def among(self, record: Mapping) -> dict[str, Any] | Problem:
         """The columns that a record, or a header, has."""
-        first = {key: self.columns[key] for key in self.layouts[0]}
-        if positions(list(first.values())):
-            return first
-        heads = set(map(fold, record))  # asking for an absent column is slow
-        likely = ((key, name) for key, name in self.columns.items() if fold(name) in heads or "." in str(name))
-        found = {key: name for key, name in likely if find_column(record, name)}
+        if (keys := tuple(record)) in self._known:
+            return self._known[keys]
+        if positions(list(self._first.values())):
+            return self._first
+        found = {key: name for key, name in self.columns.items() if find_column(record, name)}
         if any(found.keys() >= set(layout) for layout in self.layouts):
+            if len(self._known) < 64 and "." not in str(list(self.columns.values())):  # a dot looks into the values
+                self._known[keys] = found
             return found
         wanted = ", or ".join(" and ".join(f'"{self.columns[key]}"' for key in layout) for layout in self.layouts)
         cause = f"it has no {wanted}, among {list(itertools.islice(_column_names(record), 30))!r:.600}"
@@ -188,15 +194,15 @@ class Bundle:
 
     def pick(self, record: Any) -> Values:
         """A bare list is taken for the first layout's only column, if it has just one."""
-        columns: Any = {key: self.columns[key] for key in self.layouts[0]}
         if isinstance(record, Mapping):
-            if isinstance(columns := self.among(record), Problem):
-                return Problem(columns.cause, f"{columns.remedy} {SKIP_REMEDY}")
-        elif isinstance(record, list) and len(columns) == 1:
-            return packed(columns, [record])
-        elif not isinstance(record, list | tuple):
-            return Problem(f"the record is {_short(record)}, not an object")
-        return packed(columns, pick(record, list(columns.values())))
+            if isinstance(found := self.among(record), Problem):
+                return Problem(found.cause, f"{found.remedy} {SKIP_REMEDY}")
+            return packed(found, pick(record, list(found.values())))
+        if isinstance(record, list) and len(self._first) == 1:
+            return packed(self._first, [record])
+        if isinstance(record, list | tuple):
+            return packed(self._first, pick(record, list(self._first.values())))
+        return Problem(f"the record is {_short(record)}, not an object")
 
 
 def packed(keys: Collection[str], values: Values) -> Values:

@@ -1,10 +1,11 @@
 """Processes for work that holds the GIL. They are forked, since a spawned one would import the user's script."""
 
+import gc
 import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -20,12 +21,12 @@ class ForkedPool:
         self._pool: ProcessPoolExecutor | None = None
         self._starting = threading.Lock()
 
-    def map(self, items: Iterable[Any]) -> list[Any]:
+    def map(self, items: Iterable[Any]) -> Iterator[Any]:
+        """All items are handed out at once."""
         with self._starting:
             context = multiprocessing.get_context("fork")
             self._pool = self._pool or ProcessPoolExecutor(self.size, context, _start, (self.function,))
-            results = self._pool.map(_call, items)
-        return list(results)
+            return self._pool.map(_call, items)
 
     def close(self) -> None:
         if self._pool:
@@ -38,6 +39,7 @@ def _start(function: Callable[[Any], Any]) -> None:
         os._exit(1)
 
     _function[:] = [function]
+    gc.freeze()  # a collection would copy the parent's whole heap
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=die_with_parent, daemon=True).start()
 

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from hf_multifile.tokens.chat.conversation import Message
 from hf_multifile.tokens.chat.template import UnknownTurns
@@ -16,14 +16,10 @@ from hf_multifile.tokens.chat.turns import TAG, Turns
 
 Render = Callable[[list[Message]], str]
 Place = Callable[[str, bool], int | None]  # where the mark goes in a text, given whether that is an answer's
+Anchor = tuple[int, int]  # the place, and the message; -1 for a tool's result that lies inside an assistant's message
 _TEXT_KEYS = ("content", "reasoning_content", "thinking", "reasoning")
 _TRAILING_CODE = re.compile(rf"(?:{TAG}|/\w+)$")
 _LONGEST_CODE = 64
-
-
-class Anchor(NamedTuple):
-    position: int
-    message: int  # -1 for a tool's result that lies inside an assistant's message
 
 
 def joints_of(roles: tuple[str, ...], render: Render) -> list[str] | None:
@@ -45,7 +41,7 @@ def anchors_between(joints: list[str], messages: list[Message], text: str) -> li
         content, at = message["content"], at + len(joints[index])
         if not text.startswith(content, at) and not text.startswith(content := content.strip(), at):
             return None
-        anchors.append(Anchor(at + len(content.rstrip()), index))
+        anchors.append((at + len(content.rstrip()), index))
         at += len(content)
     return anchors if text[at:] == joints[-1] else None
 
@@ -74,13 +70,13 @@ def _anchors(pieces: list[str]) -> Iterator[Anchor]:
     for position, mark in zip(itertools.accumulate(map(len, pieces[::2])), map(str.lower, pieces[1::2]), strict=False):
         message, is_name, _ = mark.partition("c")
         if mark not in names:
-            yield Anchor(position, int(message) if message.isdecimal() else -1)
+            yield position, int(message) if message.isdecimal() else -1
         if is_name:
             names.add(mark)
 
 
 def _require_answers(messages: list[Message], anchors: list[Anchor]) -> None:
-    printed = {anchor.message for anchor in anchors}
+    printed = {message for _, message in anchors}
     for at, message in enumerate(messages):
         is_missing = message["role"] == "assistant" and at not in printed and not message.get("tool_calls")
         if is_missing and _marked(message["content"], "mark", _at_the_end, True) != message["content"]:

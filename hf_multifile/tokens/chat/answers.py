@@ -58,7 +58,7 @@ def _stretches(messages: list[Message], anchors: list[Anchor], end: int) -> list
             stretches[-1].last = position
         else:
             stretches.append(_Stretch(index, messages[index] if index >= 0 else _RESULT, position, position))
-    for index in sorted({*range(len(messages))} - {stretch.index for stretch in stretches}):
+    for index in sorted(set(range(len(messages))).difference([index for _, index in anchors])):
         place = max((at + 1 for at, stretch in enumerate(stretches) if stretch.index == index - 1 >= 0), default=0)
         stretches.insert(place, _Stretch(index, messages[index]))
     for stretch in reversed(stretches):

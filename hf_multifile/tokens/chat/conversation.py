@@ -18,6 +18,7 @@ class Conversation(NamedTuple):
     messages: list[Message]
     tools: list[Any] | None = None
     prompt: int = 0  # the leading messages that are not scored, whatever their role
+    is_plain: bool = False  # whether it has no tools, and each message just a role and a text
 
 
 class Completion(NamedTuple):
@@ -31,22 +32,39 @@ def parse(record: dict[str, Any]) -> Conversation | Completion:
     """`record` has the keys of `shapes.conversation`. In a table, those of other layouts are null or empty."""
     tools = _tools(record.get("tools"))
     if record.get("messages"):
-        return Conversation(_messages(record, "messages"), tools)
+        if not tools and _are_plain(record["messages"]):  # as most are, which need no further look
+            return Conversation(record["messages"], is_plain=True)
+        return _conversation(_messages(record, "messages"), tools)
     if record.get("conversations"):
         messages = _messages(record, "conversations")
-        return Conversation(messages if messages[0]["role"] == "system" else _system(record) + messages, tools)
+        return _conversation(messages if messages[0]["role"] == "system" else _system(record) + messages, tools)
     if "completion" in record and "prompt" in record and not record.get("output"):
         if not (_holds_messages(record["prompt"]) or _holds_messages(record["completion"])):
             return Completion(_text(record, "prompt"), _text(record, "completion"))
         prompt = _messages(record, "prompt")
-        return Conversation(prompt + _messages(record, "completion"), tools, len(prompt))
+        return _conversation(prompt + _messages(record, "completion"), tools, len(prompt))
     if "instruction" in record and "output" in record:
         question = _text(record, "instruction")
         if record.get("input") not in (None, ""):
             question += "\n\n" + _text(record, "input")
         turns = [{"role": "user", "content": question}, {"role": "assistant", "content": _text(record, "output")}]
-        return Conversation(_system(record) + turns, tools)
+        return _conversation(_system(record) + turns, tools)
     raise BadConversation("it has no message")
+
+
+def _conversation(messages: list[Message], tools: list[Any] | None, prompt: int = 0) -> Conversation:
+    return Conversation(messages, tools, prompt, is_plain=not tools and _are_plain(messages))
+
+
+def _are_plain(messages: Any) -> bool:
+    if type(messages) is not list:
+        return False
+    for each in messages:
+        if type(each) is not dict or type(each.get("content")) is not str or each.get("role") not in _ROLES:
+            return False
+        if len(each) != 2 and (len(each) != 3 or each.get("weight") is None):
+            return False
+    return True
 
 
 def _system(record: dict[str, Any]) -> list[Message]:

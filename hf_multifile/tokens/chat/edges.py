@@ -57,7 +57,7 @@ class EdgeFinder:
             return [None] * len(scripts)
         ends = np.append(0, np.cumsum(sizes[ids], dtype=np.int64))
         firsts = np.append(0, np.cumsum(counts))
-        places = [_in_bytes(script) for script in scripts]
+        places = [script.in_bytes for script in scripts]
         each = np.array([len(script.edges) for script in scripts], np.int64)
         flat = np.fromiter(itertools.chain.from_iterable(row[:-1] for row in places), np.int64, each.sum())
         flat += np.repeat(ends[firsts[:-1]], each)
@@ -93,11 +93,3 @@ class EdgeFinder:
                 shared = next((at for at, pair in enumerate(zip(head, ids, strict=False)) if pair[0] != pair[1]), None)
                 found[-1].append(min(len(head), len(ids)) if shared is None else shared + nth % 2)
         return found
-
-
-def _in_bytes(script: Script) -> list[int]:
-    """Its edges, and then its length."""
-    text, places = script.text, [*script.edges, len(script.text)]
-    if text.isascii():
-        return places
-    return list(itertools.accumulate(len(text[a:b].encode()) for a, b in itertools.pairwise([0, *places])))

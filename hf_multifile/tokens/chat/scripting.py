@@ -1,6 +1,7 @@
 """From records to scripts: each one's text, and the stretches of it that are scored. All of this holds the GIL."""
 
 import functools
+import itertools
 from typing import Any, NamedTuple
 
 import orjson
@@ -10,6 +11,7 @@ from hf_multifile.reading.records import Problem
 from hf_multifile.tokens.chat import anchors
 from hf_multifile.tokens.chat.answers import Answer, find_answers
 from hf_multifile.tokens.chat.conversation import BadConversation, Completion, Conversation, Message, parse
+from hf_multifile.tokens.chat.direct import DirectRenderer
 from hf_multifile.tokens.chat.template import ChatTemplate, UnknownTurns
 from hf_multifile.tokens.chat.turns import Turns, any_of, learn_turns
 
@@ -17,7 +19,6 @@ NO_MASK = "the scored tokens cannot be established"
 """It starts the cause of a problem that is the template's, and is never skipped."""
 _NO_MASK_REMEDY = 'Pass another chat_template=, or score every token with train_on="all".'
 QUOTES, LEFT_OPEN, UNWRAPPED = 1, 2, 4  # the flags of a script. The cache stores them
-_PLAIN_KEYS = {"role", "content", "weight"}
 _TOOLS = [
     {
         "type": "function",
@@ -37,7 +38,15 @@ _TOOLS = [
 class Script(NamedTuple):
     text: str
     edges: list[int]  # the start and stop of each scored stretch, in characters
-    flags: int = 0  # UNWRAPPED: it still lacks the tokenizer's special tokens
+    flags: int  # UNWRAPPED: it still lacks the tokenizer's special tokens
+    in_bytes: list[int]  # the edges, and then the text's length
+
+    @classmethod
+    def of(cls, text: str, edges: list[int], flags: int) -> "Script":
+        places = [*edges, len(text)]
+        if not text.isascii():
+            places = list(itertools.accumulate([len(text[a:b].encode()) for a, b in itertools.pairwise([0, *places])]))
+        return cls(text, edges, flags, places)
 
 
 class Scripter:
@@ -49,17 +58,14 @@ class Scripter:
         self._special = [token.content for token in added if token.special]
         quotable = [token.content for token in added if template.sanitizes and token.content.strip()] or self._special
         self._quote = any_of(orjson.dumps(token)[1:-1].decode() for token in quotable)
+        self._direct = DirectRenderer(tokenizer, template)
         self._turns: dict[bool, Turns | UnknownTurns] = {}
         self._joints = functools.lru_cache(256)(functools.partial(anchors.joints_of, render=self._render))
 
     def __call__(self, records: list[str]) -> list[Script | Problem]:
         parsed = list(map(_parsed, records))
-        plain = [at for at, each in enumerate(parsed) if isinstance(each, Conversation) and not each.tools]
-        try:  # one call for many is a third quicker
-            texts = self.template.render(self.tokenizer, [parsed[at].messages for at in plain], None)
-        except Exception:
-            texts = []
-        known = dict(zip(plain, texts, strict=False))
+        plain = [at for at, each in enumerate(parsed) if isinstance(each, Conversation) and each.is_plain]
+        known = dict(zip(plain, self._direct.render([parsed[at].messages for at in plain]), strict=True))
         return [
             each if isinstance(each, Problem) else self._script(each, known.get(at)) for at, each in enumerate(parsed)
         ]
@@ -74,12 +80,12 @@ class Scripter:
         flags = QUOTES if self._quote.search(orjson.dumps(record[:2]).decode()) else 0
         if isinstance(record, Completion):
             text = record.prompt + record.completion
-            return Script(text, [0 if self.train_on == "all" else len(record.prompt), len(text)], flags | UNWRAPPED)
+            return Script.of(text, [0 if self.train_on == "all" else len(record.prompt), len(text)], flags | UNWRAPPED)
         try:
             turns = None if self.train_on == "all" else self._turns_for(bool(record.tools))
             text = self._text(record) if text is None else text
             if turns is None:
-                return Script(text, [0, len(text)], flags)
+                return Script.of(text, [0, len(text)], flags)
             answers = self._scored(
                 record, find_answers(text, record.messages, self._anchors(record, text, turns), turns)
             )
@@ -88,7 +94,7 @@ class Scripter:
         except UnknownTurns as error:
             return Problem(f"{NO_MASK}, because {error}", _NO_MASK_REMEDY)
         flags |= LEFT_OPEN if answers and answers[-1].is_open else 0
-        return Script(text, [edge for answer in answers for edge in (answer.start, answer.stop)], flags)
+        return Script.of(text, [edge for answer in answers for edge in (answer.start, answer.stop)], flags)
 
     def _render(self, messages: list[Message], tools: Any = None, **changes: Any) -> str:
         return self.template.render(self.tokenizer, [messages], tools, **changes)[0]
@@ -118,10 +124,8 @@ class Scripter:
 
     def _anchors(self, record: Conversation, text: str, turns: Turns) -> list[anchors.Anchor]:
         messages = record.messages
-        if not record.tools and all(
-            each.keys() <= _PLAIN_KEYS and isinstance(each["content"], str) for each in messages
-        ):
-            joints = self._joints(tuple(each["role"] for each in messages))
+        if record.is_plain:
+            joints = self._joints(tuple([each["role"] for each in messages]))
             if joints and (found := anchors.anchors_between(joints, messages, text)):
                 return found
         return anchors.anchors_by_marks(messages, text, functools.partial(self._render, tools=record.tools), turns)

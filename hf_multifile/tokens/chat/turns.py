@@ -71,6 +71,8 @@ class _Probe:
         except Exception as error:
             raise UnknownTurns(f"the template rejects a plain conversation ({error!r:.200})") from error
         _, found, rest = text.rpartition(_WORDS[first])
+        if "'text': " in text:
+            raise UnknownTurns("the template takes no list of parts")
         if not found or (second and _WORDS[second] not in rest):
             raise UnknownTurns("the template does not print the messages of a plain conversation in their order")
         return rest.partition(_WORDS[second])[0] if second else rest

@@ -30,7 +30,7 @@ class Reference(Engine):
         with self.lock:
             if self.pool.size > 1 and sum(map(len, texts)) >= 1 << 16:
                 step = -(-len(texts) // (4 * self.pool.size))
-                return join(self.pool.map(texts[i : i + step] for i in range(0, len(texts), step)))
+                return join(list(self.pool.map(texts[i : i + step] for i in range(0, len(texts), step))))
             rows = self.definition.call(texts)
         return flatten(rows)
 
