@@ -34,6 +34,8 @@ class ModelArguments:
     target_vocab: str | None = field(default=None, metadata={"help": "Default: the source's."})
     source_lang: str | None = field(default=None, metadata={"help": "For multilingual tokenizers, such as en_XX."})
     target_lang: str | None = None
+    max_source_length: int | None = field(default=None, metadata={"help": "Default: --block_size."})
+    max_target_length: int | None = field(default=None, metadata={"help": "Default: as the source's."})
     d_model: int = 512
     layers: int = 6
     heads: int = 8
@@ -107,9 +109,13 @@ def main() -> None:
     model_args, data_args, batching, args = parser.parse_dict(flags)
     if bool(model_args.model_name_or_path) == bool(model_args.source_vocab):
         parser.error("Give either --model_name_or_path or --source_vocab.")
+    data_args.block_size = model_args.max_source_length or data_args.block_size
+    longest = model_args.max_target_length or data_args.block_size
     set_seed(args.seed)
     model, source, target = (
-        from_scratch(model_args, args, data_args.block_size) if model_args.source_vocab else pretrained(model_args)
+        from_scratch(model_args, args, max(longest, data_args.block_size))
+        if model_args.source_vocab
+        else pretrained(model_args)
     )
 
     def decode(ids: np.ndarray) -> list[str]:
@@ -124,7 +130,7 @@ def main() -> None:
     train = evaluation = None
     if data_args.train_data_files or data_args.eval_data_files or not model_args.predict_files:
         seed = args.seed if args.data_seed is None else args.data_seed
-        train, evaluation = data_args.build(source, target_tokenizer=target, seed=seed)
+        train, evaluation = data_args.build(source, target_tokenizer=target, seed=seed, max_target_length=longest)
     trainer = MultiFileSeq2SeqTrainer(
         model,
         args,
@@ -147,7 +153,7 @@ def main() -> None:
     if model_args.predict_files:
         files = {"train_data_files": None, "eval_data_files": model_args.predict_files, "eval_target_files": None}
         columns = (data_args.columns or ["source"])[:1]
-        every_row = {"max_eval_samples": None, "validation_split_percentage": None}
+        every_row = {"max_eval_samples": None, "validation_split_percentage": None, "filters": None}
         _, sources = dataclasses.replace(data_args, **files, **every_row, columns=columns).build(source)
         args.predict_with_generate = True
         texts = decode(trainer.predict(sources).predictions)

@@ -14,6 +14,7 @@ from hf_multifile.data.pairs import MultiFilePairDataset
 from hf_multifile.data.report import Report
 from hf_multifile.data.stream import RowStream
 from hf_multifile.errors import BadRecordError
+from hf_multifile.reading.documents import read_documents
 from hf_multifile.tokens.vocab import tokenizer_from_vocab
 from hf_multifile.training.batching import Batching
 from hf_multifile.training.callback import ExactStepsCallback
@@ -46,6 +47,7 @@ __all__ = [
     "TokenStepSampler",
     "count_training_steps",
     "mix",
+    "read_documents",
     "to_hf_dataset",
     "tokenizer_from_vocab",
 ]

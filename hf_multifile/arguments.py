@@ -1,7 +1,7 @@
 """DataArguments: the datasets as flags for `HfArgumentParser`."""
 
 import logging
-import os
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +10,7 @@ from hf_multifile.checks import require
 from hf_multifile.data.base import Rows, picked
 from hf_multifile.data.chat import MultiFileChatDataset
 from hf_multifile.data.dataset import MultiFileDataset
+from hf_multifile.data.leaks import warn_of_leaks
 from hf_multifile.data.mixing import mix
 from hf_multifile.data.pairs import MultiFilePairDataset
 from hf_multifile.data.released import note_seeded
@@ -24,8 +25,9 @@ from hf_multifile.options import (
     FileOptions,
     Options,
     PairOptions,
-    Patterns,
     RowOptions,
+    Sources,
+    SplitBy,
     WithFlag,
     changed,
     option,
@@ -35,7 +37,7 @@ from hf_multifile.tokens import definition
 
 logger = logging.getLogger(__name__)
 _NO_LIMIT = 10**8  # tokenizers without a maximum say 10**30
-Files = WithFlag[Patterns | None, list[str] | None]
+Files = WithFlag[Sources | None, list[str] | None]
 Count = WithFlag[int | float | None, int | None]
 
 
@@ -56,6 +58,11 @@ class _Sources(Options):
     validation_split_percentage: float | None = option(
         None, "Without evaluation files, hold out this share of the rows."
     )
+    validation_split_by: SplitBy = option("row", "Hold out rows, or whole documents with all their copies.")
+    take_tokens: WithFlag[int | Iterable[int] | None, list[float] | None] = option(
+        None, "Train on a seeded part of the files: one number of tokens for them all, or one for each pattern."
+    )
+    take_seed: int = option(0, "Which part --take_tokens takes.")
     max_train_samples: Count = option(None, "Train on the first rows only.")
     max_eval_samples: Count = option(None, "Evaluate on the first rows only.")
 
@@ -104,6 +111,8 @@ class DataArguments(_Sources, _Rows, _Pairs, _Chat, FileOptions, CacheOptions, C
             self.chunking = "truncate"
         if self.line_by_line or not self.keep_linebreaks:
             self.sample_by = self.sample_by or "line"
+        if self.text_template and "\n" not in self.text_template:  # a shell passes the backslashes on
+            self.text_template = self.text_template.replace("\\n", "\n").replace("\\t", "\t")
         super().__post_init__()
         has_targets = self.train_target_files or self.eval_target_files
         self.pairs = bool(self.pairs or has_targets or (self.columns and not self.chat))
@@ -141,7 +150,7 @@ class DataArguments(_Sources, _Rows, _Pairs, _Chat, FileOptions, CacheOptions, C
             size = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or _NO_LIMIT)
             require(size < _NO_LIMIT, "--block_size", "given, since the tokenizer states no maximum", self.block_size)
 
-        def dataset(files: Any, targets: Any, **changes: Any) -> Rows:
+        def dataset(files: Any, targets: Any, tokens: int | None = None, **changes: Any) -> Rows:
             own = ChatOptions if self.chat else PairOptions if self.pairs else RowOptions
             options = FileOptions.within(vars(self)) | CacheOptions.within(vars(self)) | own.within(vars(self))
             options |= dataset_options | own.within(changes)
@@ -154,32 +163,34 @@ class DataArguments(_Sources, _Rows, _Pairs, _Chat, FileOptions, CacheOptions, C
                 return MultiFilePairDataset(
                     files, tokenizer, size, target_files=targets, target_tokenizer=target_tokenizer, **options
                 )
+            options |= {"take_tokens": tokens, "take_seed": self.take_seed} if tokens else {}
             return MultiFileDataset(files, tokenizer, size, **options)
 
         train: Any = None
         unseeded: Any = None  # its split gives the same held-out rows for every seed
         evaluation: Any = None
-        if self.train_data_files and self.train_data_weights:
-            patterns, weights = _as_list(self.train_data_files), list(self.train_data_weights)
-            rule = f"one for each of the {len(patterns)} patterns (quote a glob, or the shell expands it)"
-            require(len(weights) == len(patterns), "--train_data_weights", rule, weights)
-            targets = _as_list(self.train_target_files or []) or [None] * len(patterns)
-            require(len(targets) == len(patterns), "--train_target_files", rule, len(targets))
-            sources = list(map(dataset, patterns, targets))
-            train, unseeded = (mix(sources, weights, total_tokens=self.total_tokens, seed=each) for each in (seed, 0))
-        elif self.train_data_files:
-            train = unseeded = dataset(self.train_data_files, self.train_target_files)
+        if self.train_data_files:
+            sources, weights = (
+                [dataset(*source) for source in self._training_sources()],
+                self.train_data_weights or None,
+            )
+            train = unseeded = sources[0]
+            if weights or len(sources) > 1:
+                train, unseeded = (
+                    mix(sources, weights, total_tokens=self.total_tokens, seed=each) for each in (seed, 0)
+                )
         if self.eval_data_files:
             chunking = dataset_options.get("chunking", self.chunking)
             chunking = "split" if chunking == "truncate" else chunking
             whole = {"drop_remainder": False, "min_tokens": 1, "too_long": "truncate", "chunking": chunking}
-            evaluation = dataset(self.eval_data_files, self.eval_target_files, **whole)
+            evaluation = dataset(self.eval_data_files, self.eval_target_files, None, **whole)
         elif self.validation_split_percentage:
-            share = self.validation_split_percentage / 100
+            share, by = self.validation_split_percentage / 100, self.validation_split_by
             train, evaluation = (
-                train.train_test_split(share)["train"],
-                with_tails(unseeded.train_test_split(share)["test"]),
+                train.train_test_split(share, by=by)["train"],
+                with_tails(unseeded.train_test_split(share, by=by)["test"]),
             )
+        warn_of_leaks(train, evaluation)
         train, evaluation = _head(train, self.max_train_samples), _head(evaluation, self.max_eval_samples)
         if self.streaming and train is not None:
             require(isinstance(train, MultiFileDataset), "--streaming", "off for pairs and mixes", True)
@@ -196,11 +207,30 @@ class DataArguments(_Sources, _Rows, _Pairs, _Chat, FileOptions, CacheOptions, C
             options = {"mlm_probability": self.mlm_probability, "whole_word_mask": self.whole_word_mask, **options}
         return dataset.collator(**({"pad_to_max_length": True} if self.pad_to_max_length else {}) | options)
 
+    def _training_sources(self) -> list[tuple[Any, Any, int | None]]:
+        """The files, target files and token budget of each source. Weights or budgets make several."""
+        budgets: list[Any] = _as_list(self.take_tokens or [])
+        require(not budgets or not (self.pairs or self.chat), "--take_tokens", "left out for pairs and chat", budgets)
+        require(all(each >= 1 for each in budgets), "--take_tokens", "at least 1", budgets)
+        if not self.train_data_weights and len(budgets) <= 1:
+            return [(self.train_data_files, self.train_target_files, next(iter(budgets), None))]
+        patterns, weights = _as_list(self.train_data_files), list(self.train_data_weights or [])
+        rule = f"one for each of the {len(patterns)} patterns (quote a glob, or the shell expands it)"
+        require(len(weights) in (0, len(patterns)), "--train_data_weights", rule, weights)
+        require(len(budgets) in (0, 1, len(patterns)), "--take_tokens", f"one number, or {rule}", budgets)
+        targets = _as_list(self.train_target_files or []) or [None] * len(patterns)
+        require(len(targets) == len(patterns), "--train_target_files", rule, len(targets))
+        if len(budgets) == 1:
+            budgets = [max(math.ceil(budgets[0] * weight / (sum(weights) or 1)), 1) for weight in weights]
+        return list(zip(patterns, targets, budgets or [None] * len(patterns), strict=True))
+
     def _warn_of_idle_flags(self) -> None:
         idle = {
             "with --pairs": (self.pairs, "chunking overlap drop_remainder mlm add_eos line_by_line"),
             "without --pairs": (not self.pairs, "source_prefix" if self.chat else "source_prefix too_long"),
             "with --chat": (self.chat, "overlap drop_remainder add_eos min_tokens"),
+            "without --take_tokens": (not self.take_tokens, "take_seed"),
+            "without --validation_split_percentage": (not self.validation_split_percentage, "validation_split_by"),
             "without --chat": (not self.chat, "train_on"),
             "with --mlm": (self.mlm, "add_eos"),
             "without --mlm": (not self.mlm, "mlm_probability whole_word_mask"),
@@ -215,8 +245,8 @@ class DataArguments(_Sources, _Rows, _Pairs, _Chat, FileOptions, CacheOptions, C
                 logger.warning(f"{' and '.join(flags)} will have no effect {when}.")
 
 
-def _as_list(patterns: Patterns) -> list[Any]:
-    return [patterns] if isinstance(patterns, str | os.PathLike) else list(patterns)
+def _as_list(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [given]
 
 
 def _head(dataset: Rows | None, rows: float | None) -> Rows | None:

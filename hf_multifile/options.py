@@ -11,7 +11,10 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
+import datasets
+
 from hf_multifile.checks import checked, require, strict
+from hf_multifile.filters import parse_filters, parse_template
 
 if TYPE_CHECKING:
     from typing import Annotated as WithFlag
@@ -28,6 +31,8 @@ T = TypeVar("T", bound="Options")
 C = TypeVar("C", bound=type)
 
 Patterns = str | os.PathLike | Iterable[str | os.PathLike]
+Sources = datasets.Dataset | Patterns
+Exclude = str | Iterable[str]
 Columns = str | Iterable[str | int]
 Reader = Callable[..., Iterable[Any]]
 SampleBy = Literal["document", "paragraph", "line"]
@@ -35,6 +40,7 @@ FormatName = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
 ChunkingName = Literal["concat", "split", "truncate", "pack"]
 OnBad = Literal["error", "skip"]
 TooLong = Literal["drop", "truncate", "error"]
+SplitBy = Literal["row", "document"]
 TrainOn = Literal["assistant", "last", "all"]
 
 
@@ -105,6 +111,13 @@ class FileOptions(Options):
     file_format: FormatName | None = option(None, "The format of every file. Default: by extension.")
     encoding: str = option("utf-8", "The encoding of text files.")
     field: str | None = option(None, "The key under which a JSON file holds its list of records.")
+    exclude: WithFlag[Exclude | None, list[str] | None] = option(
+        None, "Patterns of files and folders to leave out. One without a slash matches any part of a path."
+    )
+    filters: WithFlag[Any, list[str] | None] = option(
+        None, 'Keep the records that pass, as in [("score", ">=", 3)]; as flags, "score>=3" "meta.lang==en".'
+    )
+    text_template: str | None = option(None, 'Makes a document of several columns, as in "{title}: {body}".')
     on_bad_record: OnBad = option("error", "Stop at a bad record, or count it and go on.")
     on_bad_file: OnBad = option("error", "Stop at a bad file, or list it in the report and take none of its records.")
     storage_options: WithFlag[Mapping | str | None, str | None] = option(
@@ -113,6 +126,14 @@ class FileOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.exclude is not None:
+            self.exclude = [self.exclude] if isinstance(self.exclude, str) else list(self.exclude)
+            require(all(each.strip("/.") for each in self.exclude), "exclude", "patterns of names", self.exclude)
+        is_empty = self.filters is None or (isinstance(self.filters, list | tuple) and not self.filters)
+        self.filters = None if is_empty else parse_filters(self.filters)
+        if self.text_template is not None:
+            parse_template(self.text_template)
+            require(self.text_column == "text", "text_column", "left out with text_template", self.text_column)
         require(self.delimiter != "", "delimiter", "at least one character", self.delimiter)
         try:
             self.encoding = codecs.lookup(self.encoding).name.removesuffix("-sig")

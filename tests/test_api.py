@@ -45,6 +45,7 @@ def pairs(**settings):
         (MultiFileDataset, (options.RowOptions, options.ReadOptions, options.CacheOptions)),
         (MultiFilePairDataset, (options.PairOptions, options.ReadOptions, options.CacheOptions)),
         (MultiFileChatDataset, (options.ChatOptions, options.ReadOptions, options.CacheOptions)),
+        (hf_multifile.read_documents, (options.ReadOptions,)),
         (Rows.collator, (options.CollatorOptions,)),
     ],
 )

@@ -109,7 +109,7 @@ def test_options_that_are_no_flags_reach_the_datasets(tok):
         ("--whole_word_mask", "--whole_word_mask"),
         ("--stream_pool_size 20000", "--stream_pool_size"),
         ("--chunking split --drop_remainder false", "--drop_remainder"),
-        ("--validation_file a.txt --validation_split_percentage 5", "--validation_split_percentage"),
+        ("--validation_file b.jsonl --validation_split_percentage 5", "--validation_split_percentage"),
         ("--pairs --source_prefix 5 --too_long error", None),
         ("--mlm --whole_word_mask --line_by_line", None),
     ],

@@ -140,7 +140,7 @@ def test_translation_from_scratch(example):
 def test_translation_fine_tunes(example):
     write("a.tsv", "The house is very small.\tDas Haus ist sehr klein.\n")
     flags = f"--model_name_or_path {T5} --train_data_files a.tsv --eval_data_files a.tsv --num_train_epochs 1"
-    flags += " --tokens_per_step 100 --logging_steps 1"
+    flags += " --tokens_per_step 100 --logging_steps 1 --max_source_length 20 --max_target_length 7"
     example("run_translation.py", f"{flags} --save_strategy no", "--source_prefix", "translate English to German: ")
     assert result("eval_results.json")["eval_bleu"] == pytest.approx(100)
     assert result("trainer_state.json")["log_history"][0]["target_tokens"] == 7

@@ -17,7 +17,7 @@ from hf_multifile.reading.parts import Part
 from hf_multifile.reading.records import Problem, Records
 from hf_multifile.tokens import ragged
 from hf_multifile.tokens.chat.edges import EdgeFinder
-from hf_multifile.tokens.chat.scripting import NO_MASK, QUOTES, UNWRAPPED, Script, Scripter
+from hf_multifile.tokens.chat.scripting import QUOTES, UNWRAPPED, Script, Scripter
 from hf_multifile.tokens.chat.template import ChatTemplate
 from hf_multifile.tokens.definition import Definition, Specials
 from hf_multifile.tokens.forking import ForkedPool
@@ -69,7 +69,9 @@ class ChatPieceMaker(PieceMaker):
 
     def piece(self, group: list[Part], parsed: list[Records]) -> list[Any]:
         found = iter(self._scripts([text for records in parsed for text in records.columns[0]]))
-        scripts = [each for records in parsed for each in _usable(records, itertools.islice(found, len(records.lines)))]
+        scripts = [
+            each for records in parsed for each in _usable(records, list(itertools.islice(found, len(records.lines))))
+        ]
         tokens = self.encoders[0].encode([script.text for script in scripts], {})
         if self.recipe.template.sanitizes:
             tokens = self._sanitized(scripts, [text for records in parsed for text in records.columns[0]], tokens)
@@ -79,7 +81,7 @@ class ChatPieceMaker(PieceMaker):
         ids, counts = ragged.take(ragged.join([tokens, masks]), np.arange(2 * len(scripts)).reshape(2, -1).T.ravel())
         meta, first = PieceMeta(self.encoders[0].engine.name, {}), 0
         for part, records in zip(group, parsed, strict=True):
-            meta.parts[part.key] = StoredPart(first, 2 * len(records.lines), records.bad, records.first_bad, 0)
+            meta.parts[part.key] = StoredPart.of(first, 2 * len(records.lines), records, 0)
             first += 2 * len(records.lines)
         lines = np.frombuffer(b"".join(records.lines for records in parsed), np.uintc)
         return pieces.serialize(ids, counts, np.repeat(lines, 2), None, meta)
@@ -115,14 +117,10 @@ class ChatPieceMaker(PieceMaker):
         return ragged.replace(tokens, rows)
 
 
-def _usable(records: Records, found: Any) -> list[Script]:
-    """Takes the others out of `records`. A problem of the template's comes first, since it may not be skipped."""
-    found = list(found)
-    problems = [(records.lines[at], each) for at, each in enumerate(found) if isinstance(each, Problem)]
-    for at in reversed([at for at, each in enumerate(found) if isinstance(each, Problem)]):
-        records.remove(at)
-    for line, problem in problems:
-        records.reject(line, problem)
-    for line, problem in [each for each in problems if each[1].cause.startswith(NO_MASK)][:1]:
-        records.first_bad = (line, problem.cause, problem.remedy)
+def _usable(records: Records, found: list[Script | Problem]) -> list[Script]:
+    """Takes the others out of `records`."""
+    for at, each in reversed(list(enumerate(found))):
+        if isinstance(each, Problem):
+            records.reject(records.lines[at], each)
+            records.remove(at)
     return [each for each in found if isinstance(each, Script)]

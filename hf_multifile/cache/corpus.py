@@ -11,6 +11,7 @@ runner; stopping the runner, or a fork, leaves the cursor where it is. One threa
 import contextlib
 import copy
 import itertools
+import logging
 import os
 import threading
 import time
@@ -21,9 +22,10 @@ from typing import Any
 from transformers.utils import logging as transformers_logging
 
 from hf_multifile.cache.cursor import Cursor
-from hf_multifile.cache.folder import Cache, cache_root
+from hf_multifile.cache.folder import Cache, cache_root, memo_name
 from hf_multifile.cache.runners import ExecutorRunner, Runner, ThreadRunner
-from hf_multifile.cache.schema import Memo, Summary
+from hf_multifile.cache.sampling import Take, sample
+from hf_multifile.cache.schema import Memo, Stretch, Summary
 from hf_multifile.cache.screening import Screen
 from hf_multifile.cache.store import Store
 from hf_multifile.cache.tasks import Snapshot
@@ -37,6 +39,8 @@ from hf_multifile.reading.listing import Listing
 from hf_multifile.reading.reader import PartReader
 from hf_multifile.tokens.definition import Definition, Specials, in_languages, languages_of
 from hf_multifile.tokens.engines.base import cores
+
+logger = logging.getLogger(__name__)
 
 
 class Corpus:
@@ -56,8 +60,10 @@ class Corpus:
         reader: PartReader,
         options: CacheOptions,
         recipe: Recipe,
+        take: Take | None = None,
     ) -> None:
         self.listing, self.tokenizers, self.reader, self.options = listing, tokenizers, reader, options
+        self.take, self.filters = take, reader.options.filters
         self.recipe, self.root = recipe, cache_root(options.token_cache_dir)
         self._languages = list(map(languages_of, tokenizers))  # one tokenizer may be set anew for each dataset
         self.complete = False
@@ -71,6 +77,7 @@ class Corpus:
         state: dict[str, Any] = self.__dict__ | {"_runner": None, "_locks": {}}
         if self.complete:  # rows need neither, and a tokenizer takes megabytes
             state |= {"tokenizers": [], "reader": None, "recipe": None, "_screen": None}
+            state["listing"] = self.listing._replace(files=[file._replace(dataset=None) for file in self.listing.files])
         return state
 
     @property
@@ -153,10 +160,11 @@ class Corpus:
             self.vocabulary_key = digest([side.vocabulary() for side in sides])
         folder = self.root / digest(keys, self.recipe.key(sides))
         cache = Cache(folder, time.time() if self.options.overwrite_cache else 0)
-        self.store = Store(cache, [file.name for file in self.listing.files])
-        self._screen = Screen(self.store, self.reader.options, self._warned)
+        self._begin_store(cache)
         snapshot = Snapshot(self.listing.files, self.listing.targets, self.reader)
-        if summary := cache.read(Summary, snapshot.key):
+        if self.take:
+            self._take(self.take, snapshot, sides)
+        elif summary := cache.read(Summary, snapshot.key):
             self._screen.take(summary.stretch, ends_a_file=True)
             self._end()
         else:
@@ -164,6 +172,44 @@ class Corpus:
             if cache.folder.exists() and not any(side.is_sentencepiece for side in sides):
                 upgrade(cache, self._cursor.tasks, self.reader, sides[0].special_ids)
         return sides
+
+    def _begin_store(self, cache: Cache) -> None:
+        self.store = Store(cache, [file.name for file in self.listing.files])
+        self._screen = Screen(self.store, self.reader.options, self._warned)
+
+    def _take(self, take: Take, snapshot: Snapshot, sides: list[Definition]) -> None:
+        """A sample is tokenized at once. Its summary holds the memos up to the one that reaches the budget."""
+        cache, options = self.store.cache, self.reader.options
+        key = digest(snapshot.key, tuple(take), options.on_bad_record, options.on_bad_file)
+
+        def screened(stretch: Stretch) -> int:
+            self._begin_store(cache)
+            self._screen.take(stretch, ends_a_file=True)
+            return self.store.tokens
+
+        if not (summary := cache.read(Summary, key)):
+            summary, tokens = Summary(Stretch(), []), 0
+            with contextlib.closing(sample(snapshot, take.seed, self._worker(sides))) as memos:
+                for taken in memos:
+                    summary.stretch.extend(taken.stretch)
+                    summary.memos.append(memo_name(taken.task.key, taken.number))
+                    self.tokenized |= taken.tokenized
+                    runs = len(self.store.runs)
+                    self._screen.take(taken.stretch, taken.last)
+                    tokens += sum(run.tokens for run in self.store.runs[runs:])
+                    # A file that proves bad takes its earlier parts with it, so the count is made anew.
+                    is_enough = tokens >= take.tokens and not self.store.runs[-1].open
+                    if is_enough and (tokens := screened(summary.stretch)) >= take.tokens:
+                        break
+            with contextlib.suppress(OSError):
+                cache.write(summary, key)
+        if (tokens := screened(summary.stretch)) < take.tokens:
+            logger.warning(f"The corpus has {tokens:,} tokens, fewer than take_tokens={take.tokens:,}. All are used.")
+        self.store.cut(take.tokens)
+        self._end()
+
+    def _worker(self, sides: list[Definition]) -> Worker:
+        return Worker(self.store.cache, self.reader, self.recipe.maker(sides, self.options.num_proc or cores()))
 
     def _running(self) -> Runner | None:
         runner = self._runner
@@ -185,7 +231,7 @@ class Corpus:
                 )
         if background:  # the copy keeps the user's own calls to the tokenizer from colliding with ours
             sides = copy.deepcopy(sides)
-        worker = Worker(self.store.cache, self.reader, self.recipe.maker(sides, self.options.num_proc or cores()))
+        worker = self._worker(sides)
         tasks, first = self._cursor.tasks, self._cursor.index
         runner = ExecutorRunner(worker, tasks, first, executor) if executor else ThreadRunner(worker, tasks, first)
         self._runner = runner

@@ -3,6 +3,7 @@
 Rows of which there may be millions are stored as lists, in the order of their fields here.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import orjson
 
 from hf_multifile.hashing import digest
 from hf_multifile.reading.parts import Remark
+from hf_multifile.reading.records import Records
 
 FORMAT_VERSION = 1
 DAMAGE = (ValueError, LookupError, TypeError)  # what reading damaged JSON raises
@@ -113,6 +115,14 @@ class StoredPart(NamedTuple):
     bad: int
     first_bad: tuple[int, str, str] | None  # line, cause, remedy; with `bad` 0 it is the whole file's
     blank: int
+    filtered: int = 0
+    filter_columns: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, first: int, entries: int, records: Records, blank: int) -> "StoredPart":
+        return cls(
+            first, entries, records.bad, records.first_bad, blank, records.filtered, sorted(records.filter_columns)
+        )
 
 
 class PieceMeta(NamedTuple):
@@ -122,12 +132,13 @@ class PieceMeta(NamedTuple):
     parts: dict[str, StoredPart]  # by key
 
     def dumps(self) -> bytes:
-        return _dumps(self._asdict())
+        parts = {key: part if part.filtered or part.filter_columns else part[:5] for key, part in self.parts.items()}
+        return _dumps({"engine": self.engine, "parts": parts})
 
     @classmethod
     def loads(cls, data: bytes) -> "PieceMeta":
         fields = orjson.loads(data)
-        return cls(fields["engine"], {key: StoredPart._make(part) for key, part in fields["parts"].items()})
+        return cls(fields["engine"], {key: StoredPart(*part) for key, part in fields["parts"].items()})
 
 
 class Stored(NamedTuple):

@@ -14,8 +14,7 @@ from hf_multifile.errors import BadRecordError, bad_file, printable
 from hf_multifile.options import FileOptions
 from hf_multifile.reading import names, slicing
 from hf_multifile.reading.parts import Remark
-from hf_multifile.reading.records import UNDECODABLE
-from hf_multifile.tokens.chat.scripting import NO_MASK
+from hf_multifile.reading.records import NEVER_SKIPPED, UNDECODABLE
 
 logger = logging.getLogger(__name__)
 # Where records are not skipped, these count against the file, with these remedies.
@@ -41,7 +40,7 @@ class Screen:
         for records in stretch.bad:
             first = _first_of(records, stretch)
             name = self._name(first)
-            if self.options.on_bad_record == "error" or first.cause.startswith(NO_MASK):
+            if self.options.on_bad_record == "error" or first.cause.startswith(NEVER_SKIPPED):
                 kind = bad_file if first.cause in _OF_THE_FILE else BadRecordError
                 raise kind(name, first.line, first.cause, records.remedy)
             self._warn(name, f"Skipping the bad records of {name}. The first is at line {first.line}: {first.cause}.")

@@ -11,6 +11,7 @@ from hf_multifile.cache.folder import Cache
 from hf_multifile.cache.pieces import Piece
 from hf_multifile.cache.schema import Run, Stretch
 from hf_multifile.reading.files import member_name
+from hf_multifile.reading.parts import Remark
 
 
 class Location(NamedTuple):
@@ -42,6 +43,23 @@ class Store:
             "pairs with a blank side": self.whole.blank,
             "lines above a header": sum(remark.amount for remark in self.whole.remarks if remark.kind == "titles"),
         }
+
+    def cut(self, tokens: int) -> None:
+        """Keep the documents up to the first that reaches this many tokens."""
+        for index, run in enumerate(self.runs):
+            if run.tokens >= tokens and not run.open:
+                piece = self.open(run)
+                entries = int(np.searchsorted(np.cumsum(self.sizes(run, piece)), tokens)) + 1
+                self.runs[index:] = [piece.run(run.first, run.first + entries, run.continued, False)]
+                self.run_starts[index + 1 :] = [total := self.run_starts[index] + entries]
+                last, origins = bisect.bisect_left(self._origin_starts, total) - 1, self.whole.origins
+                origins[last:] = [origins[last]._replace(entries=total - self._origin_starts[last])]
+                self._origin_starts[last + 1 :] = [total]
+                return
+            tokens -= run.tokens
+
+    def remarks(self, kind: str) -> list[Remark]:
+        return [remark for remark in self.whole.remarks if remark.kind == kind]
 
     @property
     def files_skipped(self) -> dict[str, str]:

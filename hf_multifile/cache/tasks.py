@@ -43,6 +43,10 @@ class Snapshot:
             stamps = self.stamps[index :: len(self.files)]
             yield self._task(index, pair, stamps, stamps[0][0])
 
+    def task_of(self, index: int, only: int | None) -> Task:
+        """One file, or one of its parts or row groups."""
+        return self._task(index, [self.files[index]], [self.stamps[index]], self.stamps[index][0], only)
+
     def _key(self, files: Sequence[File], stamps: Sequence[Stamp], part: int | str | None) -> str:
         # A link's own name decides its format, so the name counts beside the path.
         places = "\0".join([f"{file.path}\0{file.name.rpartition(os.sep)[2]}\0{file.members}" for file in files])

@@ -107,7 +107,7 @@ class PieceMaker:
         meta = PieceMeta(self.encoders[0].engine.name, {})
         for part, records, (start, stop) in zip(group, parsed, itertools.pairwise(starts), strict=True):
             blank = records.blank + (len(records.lines) - (stop - start) if width > 1 else 0)
-            stored = StoredPart(width * start, width * (stop - start), records.bad, records.first_bad, blank)
+            stored = StoredPart.of(width * start, width * (stop - start), records, blank)
             meta.parts[part.key] = stored
         eos = self.sides[0].tokenizer.eos_token_id
         return pieces.serialize(ids, counts, np.repeat(lines[kept], width), eos, meta)

@@ -103,6 +103,9 @@ class Worker:
 
     def _findings(self, task: Task, progress: Callable[[int], None]) -> Iterator[tuple[int, Part | Remark]]:
         files, stores, halt = task.files, self._stores, self.stop
+        if files[0].dataset is not None:
+            yield from ((0, found) for found in self.reader.read_dataset(files[0]))
+            return
         if task.aligned:
             with open_file(files[0], stores, halt) as raw, open_file(files[1], stores, halt) as target:
                 yield from ((0, found) for found in self.reader.read_aligned(files, (raw, target), halt))
@@ -162,6 +165,9 @@ class Worker:
                 stretch.remarks.append(Remark("bad file", part.member, cause, remedy, part.line + line, file=file))
             if stored.blank:
                 stretch.remarks.append(Remark("blank", part.member, amount=stored.blank, file=file))
+            if stored.filtered:
+                stretch.remarks.append(Remark("filtered", part.member, amount=stored.filtered, file=file))
+            stretch.remarks += [Remark("filter column", part.member, name, file=file) for name in stored.filter_columns]
             stretch.origins.append(Origin(file, _text(part.member), part.line, stored.entries))
             stretch.blank += stored.blank
             stretch.engines.add(engine)

@@ -12,12 +12,13 @@ import torch
 
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import require, strict
+from hf_multifile.data.holding import DocumentSide
 from hf_multifile.data.report import Report
 from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.selection import Indices, Pick, Selection, Side
 from hf_multifile.data.showing import show_item
 from hf_multifile.data.table import Recomputable, RowTable
-from hf_multifile.options import CollatorOptions, describes, options_from
+from hf_multifile.options import CollatorOptions, SplitBy, describes, options_from
 
 T = TypeVar("T", bound="Rows")
 
@@ -108,8 +109,18 @@ class Rows(Recomputable, torch.utils.data.Dataset):
         return self._row_table.collator(options_from(CollatorOptions, locals()))
 
     @strict
-    def train_test_split(self: T, test_size: float, seed: int = 0) -> dict[str, T]:
-        """Two datasets with no token of the corpus in common. `test_size` is a fraction or a number of rows."""
+    def train_test_split(self: T, test_size: float, seed: int = 0, by: SplitBy = "row") -> dict[str, T]:
+        """Two datasets with no token of the corpus in common. `test_size` is a fraction or a number of rows.
+
+        With `by="document"` a hash of each document's ids picks its side, and rows are made afterwards. So its copies
+        go with it, and adding files moves none. `test_size` is then a fraction, which is met approximately.
+        """
+        if by == "document":
+            require(0 < test_size < 1, "test_size", 'a fraction between 0 and 1 with by="document"', test_size)
+            tables = {side: self._row_table.on_side(DocumentSide(side, test_size, seed)) for side in ("train", "test")}
+            if all(corpus.complete for corpus in self._row_table.corpora):
+                _ = tables["test"].size  # an empty side is refused now, if that tokenizes nothing
+            return {side: with_table(self, table) for side, table in tables.items()}
         whole = test_size >= 1 and test_size.is_integer()
         require(0 < test_size < 1 or whole, "test_size", "a fraction between 0 and 1, or a number of rows", test_size)
         return {side: picked(self, Side(side, test_size, seed)) for side in ("train", "test")}

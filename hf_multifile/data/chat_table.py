@@ -1,7 +1,9 @@
 """The table of a corpus of conversations, in whose store each one's ids and its mask take turns."""
 
+import copy
+import dataclasses
 import logging
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.schema import Run
 from hf_multifile.cache.store import Location, Store
 from hf_multifile.data.chunkings.pack import best_fit
+from hf_multifile.data.holding import DocumentSide, choose, records_on
 from hf_multifile.data.layout import Frame, Layout
 from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.row_formats.causal import Causal
@@ -17,6 +20,7 @@ from hf_multifile.data.row_formats.chat import chat_item
 from hf_multifile.data.row_formats.packed import Packed
 from hf_multifile.data.spans import count_up
 from hf_multifile.data.table import Account, RowTable, call_text, finish_text
+from hf_multifile.data.tally import Counts, tally
 from hf_multifile.errors import BadRecordError
 from hf_multifile.options import ChatOptions
 from hf_multifile.tokens.chat.scripting import LEFT_OPEN, QUOTES
@@ -68,7 +72,7 @@ class ChatTable(RowTable):
         tokens, scored, flags = (each[members] for each in self._counts)
         served, documents = (
             int(np.minimum(tokens, self.longest).sum()),
-            len(self._counts.tokens if rows is None else tokens),
+            int(self._mine.sum()) if rows is None else len(tokens),
         )
         account = Account(documents, served, 0, 0, {"truncated": int(tokens.sum()) - served})
         return account._replace(scored=int(scored.sum()), quoting=int(np.count_nonzero(flags & QUOTES)))
@@ -84,7 +88,22 @@ class ChatTable(RowTable):
         return "chat", self.corpus.store.checksum, self.longest, len(self._rows[0])
 
     def describe(self, name: str) -> str:
-        return call_text(name, self.corpus, f"max_length={self.longest}", self.options)
+        return call_text(name, self, f"max_length={self.longest}", self.options)
+
+    def by_file(self) -> list[Counts]:
+        store = self._layout.store
+        return [tally(store, partial(choose(store, self.sides, 2).of, store) if self.sides else None, 2, masks=True)]
+
+    def on_side(self, side: DocumentSide) -> RowTable:
+        table = copy.copy(self)
+        table.sides, table._warned = (*self.sides, side), False
+        if side.side == "test":
+            table.options = dataclasses.replace(self.options, too_long="truncate")
+        return table
+
+    @cached_property
+    def _mine(self) -> np.ndarray:
+        return records_on(self._layout.store, self.sides)
 
     def _members(self, row: int) -> list[int]:
         members, bounds = self._rows
@@ -107,27 +126,27 @@ class ChatTable(RowTable):
     @cached_property
     def _left_out(self) -> tuple[Any, Any]:
         """Which conversations are dropped as too long, and which for having nothing to score."""
-        long = self._counts.tokens > self.longest
+        long = (self._counts.tokens > self.longest) & self._mine
         if self.options.too_long == "error" and long.any():
             first = int(long.argmax())
             cause = f"the conversation has {self._counts.tokens[first]:,} tokens, over max_length={self.longest:,}"
             remedy = 'Raise max_length, or pass too_long="drop" or "truncate".'
             raise BadRecordError(*self.corpus.store.locate(2 * first), cause, remedy)
         long &= self.options.too_long == "drop"
-        return long, (self._counts.scored == 0) & ~long
+        return long, (self._counts.scored == 0) & ~long & self._mine
 
     @cached_property
     def _rows(self) -> tuple[np.ndarray, np.ndarray]:
         """The conversations row by row, and where each row starts among them."""
         long, void = self._left_out
-        kept = np.flatnonzero(~(long | void))
+        kept = np.flatnonzero(self._mine & ~(long | void))
         losses = f"{long.sum():,} are over max_length={self.longest:,} and {void.sum():,} have nothing to score"
         if not len(kept):
             raise ValueError(f'No conversation is left: {losses}. An answer is a message of the role "assistant".')
         if not self._warned:
             self._warned = True
-            if len(kept) < len(long):
-                logger.warning(f"Of {len(long):,} conversations, {losses}. They are dropped.")
+            if long.any() or void.any():
+                logger.warning(f"Of {self._mine.sum():,} conversations, {losses}. They are dropped.")
             if left_open := np.count_nonzero(self._counts.flags[kept] & LEFT_OPEN):
                 logger.warning(
                     f"The template leaves the last turn of {left_open:,} conversation(s) open. It is scored to its "

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hf_multifile.cache.corpus import Corpus
+from hf_multifile.cache.sampling import Take
 from hf_multifile.cache.tokenizing import Texts
 from hf_multifile.checks import require, strict
 from hf_multifile.data.base import Rows
@@ -19,13 +20,14 @@ from hf_multifile.data.text import TextTable
 from hf_multifile.options import (
     CacheOptions,
     ChunkingName,
+    Exclude,
     FormatName,
     OnBad,
-    Patterns,
     Reader,
     ReadOptions,
     RowOptions,
     SampleBy,
+    Sources,
     describes,
     options_from,
 )
@@ -48,12 +50,14 @@ class MultiFileDataset(Rows):
         data_files: a glob, path, folder, fsspec URL or `"archive::pattern"`, or a list of them.
         tokenizer: a transformers tokenizer, or a name or folder for `AutoTokenizer`.
         block_size: the longest row, special tokens included.
+        take_tokens: use a seeded part of the files with this many tokens, and read little more than that.
+        take_seed: which part.
     """
 
     @strict
     def __init__(
         self,
-        data_files: Patterns,
+        data_files: Sources,
         tokenizer: Any,
         block_size: int,
         *,
@@ -63,12 +67,17 @@ class MultiFileDataset(Rows):
         mlm: bool = False,
         add_eos: bool = True,
         min_tokens: int | float = 1,
+        take_tokens: int | None = None,
+        take_seed: int = 0,
         sample_by: SampleBy | None = None,
         text_column: str = "text",
         delimiter: str | None = None,
         file_format: FormatName | None = None,
         encoding: str = "utf-8",
         field: str | None = None,
+        exclude: Exclude | None = None,
+        filters: Any = None,
+        text_template: str | None = None,
         on_bad_record: OnBad = "error",
         on_bad_file: OnBad = "error",
         storage_options: Mapping | str | None = None,
@@ -82,8 +91,10 @@ class MultiFileDataset(Rows):
         rows, reading = options_from(RowOptions, locals()), options_from(ReadOptions, locals())
         cache = options_from(CacheOptions, locals())
         require(block_size > overlap, "block_size", f"more than overlap ({overlap})", block_size)
+        require(take_tokens is None or take_tokens >= 1, "take_tokens", "at least 1", take_tokens)
+        take = None if take_tokens is None else Take(take_tokens, take_seed)
         tokenizers, part_reader = [definition.load(tokenizer)], PartReader(reading, shapes.document(text_column))
-        corpus = Corpus(list_files(data_files, None, reading), tokenizers, part_reader, cache, Texts())
+        corpus = Corpus(list_files(data_files, None, reading), tokenizers, part_reader, cache, Texts(), take)
         super().__init__(TextTable(corpus, _row_format(rows), block_size, rows))
         self.block_size = block_size
         if rows.add_eos and not rows.mlm and tokenizers[0].eos_token_id is None and not corpus.input_specials.suffix:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_multifile.cache.store import Store
+from hf_multifile.data.holding import Chosen
 
 _MAX_MAPS = 8192  # the kernel allows a process about 65,000
 
@@ -82,11 +83,12 @@ class _MappedRun(NamedTuple):
 class Layout:
     """The documents of a store end to end, each in its frame. Positions count the frames' tokens too.
 
-    It leaves out documents of fewer than `min_tokens`. `extend` follows a store that is still growing.
+    It leaves out documents of fewer than `min_tokens`, and those not `chosen`. `extend` follows a growing store.
     """
 
-    def __init__(self, store: Store, frame: Frame, min_tokens: float) -> None:
-        self.store, self.frame, self.min_tokens = store, frame, min_tokens
+    def __init__(self, store: Store, frame: Frame, min_tokens: float, chosen: Chosen | None = None) -> None:
+        self.store, self.frame, self.min_tokens, self.chosen = store, frame, min_tokens, chosen
+        self._has_gaps = min_tokens > 1 or chosen is not None
         self.run_offsets = [0]
         self._run_documents = [0]  # begun before each run
         self.tokens = 0  # the own tokens of the documents in the layout
@@ -117,13 +119,18 @@ class Layout:
             begun = run.entries - run.continued
             if index in self._short:
                 own = width = begun = 0
-            elif (self.min_tokens <= 1 or run.continued or run.open) and self._bos is None:  # no piece is opened
+            elif (self.min_tokens <= 1 or run.continued or run.open) and self._bos is None and not self.chosen:
+                # No piece is opened.
                 suffixes = run.entries * len(frame.suffix) - run.eos * frame.merge_eos
                 own = run.tokens
                 width = own + begun * len(frame.prefix) + suffixes * (not run.open)
             else:
                 sizes, widths, _ = self._measure(index, self.store.open(run))
-                own, width, begun = int(sizes.sum()), int(widths.sum()), int(np.count_nonzero(widths)) - run.continued
+                own, width, begun = (
+                    int(sizes.sum()),
+                    int(widths.sum()),
+                    0 if run.continued else int(np.count_nonzero(widths)),
+                )
             self.tokens += own
             self.run_offsets.append(self.length + width)
             self._run_documents.append(self._run_documents[-1] + begun)
@@ -135,7 +142,7 @@ class Layout:
             fragments.append(self._measure(index, self.store.open(run)))
             if not run.open:
                 whole = Measures(*np.sum(fragments, axis=0)) if run.continued else fragments[0]
-                yield Measures(*(each[whole.widths > 0] for each in whole)) if self.min_tokens > 1 else whole
+                yield Measures(*(each[whole.widths > 0] for each in whole)) if self._has_gaps else whole
                 fragments = []
 
     @cached_property
@@ -224,20 +231,21 @@ class Layout:
             at = np.searchsorted(piece.eos_entries, run.first)
             widths[piece.eos_entries[at : at + run.eos] - run.first] -= 1
         kept = index not in self._short if run.continued or run.open else sizes >= self.min_tokens
+        kept = kept & self.chosen.of(self.store, index) if self.chosen else kept
         return Measures(sizes * kept, widths * kept, prefixes * kept)
 
     def _map(self, index: int) -> _MappedRun:
         run, frame = self.store.runs[index], self.frame
         piece = self.store.open(run)
         starts = piece.starts[run.first : run.first + run.entries + 1].data
-        if self.min_tokens <= 1 and run.entries > 64 and self._bos is None:
+        if not self._has_gaps and run.entries > 64 and self._bos is None:
             eos_entries = piece.eos_entries.data if frame.merge_eos else ()
             offsets: Any = _Offsets(starts, eos_entries, run.first, len(frame.prefix + frame.suffix))
         else:
             offsets = np.concatenate([[0], np.cumsum(self._measure(index, piece).widths)]).data
         if len(self._mapped) >= _MAX_MAPS:
             self._mapped.pop(next(iter(self._mapped)), None)
-        kept = np.unique(offsets).data if self.min_tokens > 1 else offsets
+        kept = np.unique(offsets).data if self._has_gaps else offsets
         mapped = self._mapped[index] = _MappedRun(
             piece.tokens, starts, offsets, () if run.continued else frame.prefix, kept, self._bos
         )

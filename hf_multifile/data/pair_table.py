@@ -1,8 +1,9 @@
 """The table of a corpus of pairs, in whose store sources and targets take turns."""
 
+import copy
 import dataclasses
 import logging
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,22 @@ import torch
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import require
+from hf_multifile.data.holding import DocumentSide, choose, records_on
 from hf_multifile.data.layout import Frame, Layout
 from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.row_formats.pair import Pair
 from hf_multifile.data.table import Account, RowTable, call_text, finish_text
+from hf_multifile.data.tally import Counts, tally
 from hf_multifile.errors import BadRecordError
-from hf_multifile.options import PairOptions
+from hf_multifile.options import CollatorOptions, PairOptions
 
 logger = logging.getLogger(__name__)
 
 
 class PairTable(RowTable):
-    def __init__(self, corpus: Corpus, max_length: int, options: PairOptions) -> None:
-        self.corpus, self.longest, self.options = corpus, max_length, options
+    def __init__(self, corpus: Corpus, limits: tuple[int, int], options: PairOptions) -> None:
+        """`limits` are the longest source and the longest target."""
+        self.corpus, self.limits, self.longest, self.options = corpus, limits, max(limits), options
         self.corpora, self.format = [corpus], Pair()
 
     @cached_property
@@ -31,7 +35,7 @@ class PairTable(RowTable):
         return len(self._kept)
 
     def lengths(self, rows: np.ndarray | None) -> np.ndarray:
-        return np.minimum(self._sizes_of(rows) + self._specials, self.longest).max(axis=1)
+        return np.minimum(self._sizes_of(rows) + self._specials, self._limits).max(axis=1)
 
     def item(self, row: int) -> Item:
         item, entry = {}, 2 * self._kept.item(row)
@@ -40,7 +44,7 @@ class PairTable(RowTable):
                 self.corpus.specials[side],
                 self._layout.documents.offsets[entry + side :][:2].tolist(),
             )
-            ids = self._layout.read(start, min(stop, start + self.longest - extra))
+            ids = self._layout.read(start, min(stop, start + self.limits[side] - extra))
             wrapped = np.concatenate([specials.prefix, ids, specials.suffix]).astype(np.int64)
             item["labels" if side else "input_ids"] = torch.from_numpy(wrapped)
         return item
@@ -50,8 +54,8 @@ class PairTable(RowTable):
 
     def account(self, rows: np.ndarray | None) -> Account:
         sizes = self._sizes_of(rows)
-        served = int(np.minimum(sizes, self.longest - self._specials).sum())
-        documents, added = len(self._sizes if rows is None else rows), len(sizes) * int(self._specials.sum())
+        served = int(np.minimum(sizes, self._limits - self._specials).sum())
+        documents, added = int(self._mine.sum()) if rows is None else len(rows), len(sizes) * int(self._specials.sum())
         return Account(documents, served, added, 0, {"truncated": sizes.sum() - served})
 
     def leftovers(self) -> dict[str, int]:
@@ -63,21 +67,51 @@ class PairTable(RowTable):
 
     def identity(self, rows: np.ndarray | None) -> Any:
         lengths, wraps = self.lengths(rows), [(side.prefix, side.suffix) for side in self.corpus.specials]
-        return self.corpus.store.checksum, wraps, int(lengths.max(initial=0)), int(lengths.sum())
+        identity = self.corpus.store.checksum, wraps, int(lengths.max(initial=0)), int(lengths.sum())
+        return identity if self.limits[0] == self.limits[1] else (*identity, self.limits)
 
     def describe(self, name: str) -> str:
-        return call_text(name, self.corpus, f"max_length={self.longest}", self.options)
+        return call_text(name, self, self._limit_text, self.options)
+
+    def collator(self, options: CollatorOptions) -> Any:
+        collator = super().collator(options)
+        return dataclasses.replace(collator, limits=self.limits) if options.pad_to_max_length else collator
+
+    def by_file(self) -> list[Counts]:
+        store = self._layout.store
+        return [tally(store, partial(choose(store, self.sides, 2).of, store) if self.sides else None, width=2)]
+
+    def on_side(self, side: DocumentSide) -> RowTable:
+        table = self._keeping_all() if side.side == "test" else copy.copy(self)
+        table.sides = (*self.sides, side)
+        return table
 
     def for_evaluation(self) -> RowTable:
-        if self.size == len(self._sizes):
+        if self.size == self._mine.sum():
             return self
         logger.warning(
-            f"Evaluation keeps the {len(self._sizes) - self.size:,} pair(s) that this dataset drops for their length, "
-            f"truncated to max_length={self.longest}. Its predictions have a row for each of them too."
+            f"Evaluation keeps the {self._mine.sum() - self.size:,} pair(s) that this dataset drops for their length, "
+            f"truncated to {self._limit_text}. Its predictions have a row for each of them too."
         )
-        return PairTable(
-            self.corpus, self.longest, dataclasses.replace(self.options, too_long="truncate", min_tokens=1)
-        )
+        return self._keeping_all()
+
+    def _keeping_all(self) -> "PairTable":
+        table = copy.copy(self)
+        table.options = dataclasses.replace(self.options, too_long="truncate", min_tokens=1)
+        return table
+
+    @property
+    def _limits(self) -> np.ndarray:
+        return np.array(self.limits[: self._sizes.shape[1]])
+
+    @property
+    def _limit_text(self) -> str:
+        source, target = self.limits
+        return f"max_length={source}" + (f", max_target_length={target}" if target != source else "")
+
+    @cached_property
+    def _mine(self) -> np.ndarray:
+        return records_on(self._layout.store, self.sides)
 
     def _sizes_of(self, rows: np.ndarray | None) -> np.ndarray:
         return self._sizes[self._kept if rows is None else self._kept[rows]]
@@ -103,17 +137,24 @@ class PairTable(RowTable):
     @cached_property
     def _specials(self) -> np.ndarray:
         counts = np.array([len(side.prefix + side.suffix) for side in self.corpus.specials[: self._sizes.shape[1]]])
-        require(self.longest > counts.max(), "max_length", f"over the {counts.max()} special tokens", self.longest)
+        for name, limit, count in zip(("max_length", "max_target_length"), self.limits, counts, strict=False):
+            require(
+                limit > count,
+                name if self.limits[0] != self.limits[1] else "max_length",
+                f"over the {count} special tokens",
+                limit,
+            )
         return counts
 
     @cached_property
     def _left_out(self) -> tuple[Any, Any]:
         """Which pairs are dropped as too short, and which as too long."""
-        short = (self._sizes < self.options.min_tokens).any(axis=1)
-        long = (self._sizes + self._specials > self.longest).any(axis=1) & ~short
+        short = (self._sizes < self.options.min_tokens).any(axis=1) & self._mine
+        long = (self._sizes + self._specials > self._limits).any(axis=1) & ~short & self._mine
         if self.options.too_long == "error" and long.any():
             pair = int(long.argmax())
-            cause = f"a side has {(self._sizes[pair] + self._specials).max()} tokens, over max_length={self.longest}"
+            sizes = self._sizes[pair] + self._specials
+            cause = f"a side has {sizes[sizes > self._limits].max()} tokens, over {self._limit_text}"
             remedy = 'Raise max_length, or pass too_long="drop" or "truncate".'
             raise BadRecordError(*self.corpus.store.locate(2 * pair), cause, remedy)
         return short, long & (self.options.too_long == "drop")
@@ -121,10 +162,10 @@ class PairTable(RowTable):
     @cached_property
     def _kept(self) -> np.ndarray:
         short, long = self._left_out
-        kept = np.flatnonzero(~(short | long))
+        kept = np.flatnonzero(self._mine & ~(short | long))
         if not len(kept):
             raise ValueError(
                 f"No pair is left: {short.sum():,} are under min_tokens={self.options.min_tokens} and "
-                f"{long.sum():,} are over max_length={self.longest}."
+                f"{long.sum():,} are over {self._limit_text}."
             )
         return kept

@@ -12,6 +12,7 @@ from hf_multifile.data.pair_table import PairTable
 from hf_multifile.options import (
     CacheOptions,
     Columns,
+    Exclude,
     FormatName,
     OnBad,
     PairOptions,
@@ -19,6 +20,7 @@ from hf_multifile.options import (
     Reader,
     ReadOptions,
     SampleBy,
+    Sources,
     TooLong,
     describes,
     options_from,
@@ -40,6 +42,7 @@ class MultiFilePairDataset(Rows):
         data_files: as for `MultiFileDataset`.
         tokenizer: a transformers tokenizer, or a name or folder for `AutoTokenizer`.
         max_length: the longest side, special tokens included.
+        max_target_length: the longest target, if that is not `max_length`.
         target_files: files whose lines are the targets of the lines of `data_files`.
         target_tokenizer: the targets' own tokenizer, if they have one.
     """
@@ -47,10 +50,11 @@ class MultiFilePairDataset(Rows):
     @strict
     def __init__(
         self,
-        data_files: Patterns,
+        data_files: Sources,
         tokenizer: Any,
         max_length: int,
         *,
+        max_target_length: int | None = None,
         target_files: Patterns | None = None,
         target_tokenizer: Any = None,
         columns: Columns | None = None,
@@ -63,6 +67,9 @@ class MultiFilePairDataset(Rows):
         file_format: FormatName | None = None,
         encoding: str = "utf-8",
         field: str | None = None,
+        exclude: Exclude | None = None,
+        filters: Any = None,
+        text_template: str | None = None,
         on_bad_record: OnBad = "error",
         on_bad_file: OnBad = "error",
         storage_options: Mapping | str | None = None,
@@ -76,8 +83,12 @@ class MultiFilePairDataset(Rows):
         cache = options_from(CacheOptions, locals())
         require(max_length > 0, "max_length", "positive", max_length)
         require(sample_by in (None, "line"), "sample_by", '"line" for pairs', sample_by)
-        if target_files is not None and (columns or reader):
-            raise ValueError("target_files are read line by line, so they do not go with columns= or reader=.")
+        if target_files is not None and (columns or reader or filters):
+            raise ValueError(
+                "target_files are read line by line, so they do not go with columns=, reader= or filters=."
+            )
+        limits = max_length, max_length if max_target_length is None else max_target_length
+        require(limits[1] > 0, "max_target_length", "positive", max_target_length)
         source = definition.load(tokenizer)
         tokenizers = [source, source if target_tokenizer is None else definition.load(target_tokenizer)]
         listing, part_reader = (
@@ -85,6 +96,6 @@ class MultiFilePairDataset(Rows):
             PartReader(reading, shapes.pair(pairs.columns)),
         )
         super().__init__(
-            PairTable(Corpus(listing, tokenizers, part_reader, cache, Texts(pairs.source_prefix)), max_length, pairs)
+            PairTable(Corpus(listing, tokenizers, part_reader, cache, Texts(pairs.source_prefix)), limits, pairs)
         )
-        self.max_length = max_length
+        self.max_length, self.max_target_length = limits

@@ -36,8 +36,9 @@ def _released(table: RowTable, unseed: bool) -> RowTable:
         selection.base = _released(table.base, unseed)
         return selection
     if isinstance(table, MixTable):
-        sources = list(map(as_released, table.sources))
-        return MixTable(sources, table.shares, table.total_tokens, 0 if unseed else table.seed)
+        released = table.over(list(map(as_released, table.sources)), table.total_tokens)
+        released.seed = 0 if unseed else table.seed
+        return released
     if isinstance(table, TextTable):
         return _Uncorrected(table.corpus, table.format, table.longest, table.options)
     return table

@@ -1,8 +1,11 @@
 """What became of every token."""
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+import pyarrow as pa
 
 from hf_multifile.errors import printable
 
@@ -29,6 +32,8 @@ class Report:
     files_skipped: dict[str, str] = field(default_factory=dict)  # each one's name, and the cause
     tokens_scored: int | None = None  # in rows of conversations
     conversations_quoting_control_tokens: int = 0  # the tokenizer takes these for the real ones
+    records_filtered: int = 0
+    sources: dict[str, dict[str, float]] = field(default_factory=dict)  # a mix's: "tokens", "share" and "passes"
     records_skipped: int = field(init=False)
     tokens_dropped: int = field(init=False)
     tokens: int = field(init=False)  # the documents' own
@@ -38,6 +43,19 @@ class Report:
         self.skipped = {reason: int(count) for reason, count in self.skipped.items() if count}
         self.records_skipped, self.tokens_dropped = sum(self.skipped.values()), sum(self.dropped.values())
         self.tokens = self.tokens_served + self.tokens_dropped
+        self.count_files: Callable[[], list[dict[str, list[int]]]] = list
+
+    @property
+    def by_file(self) -> pa.Table:
+        """The `documents` and `tokens` of each `file`, before they are made into rows. It is made on demand."""
+        rows = [
+            {"file": name.encode(errors="backslashreplace").decode(), "documents": documents, "tokens": tokens}
+            for corpus in self.count_files()
+            for name, (documents, tokens) in corpus.items()
+        ]
+        return pa.Table.from_pylist(
+            rows, pa.schema({"file": pa.string(), "documents": pa.int64(), "tokens": pa.int64()})
+        )
 
     def to_dict(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -52,6 +70,7 @@ class Report:
             *([("  skipped", len(self.files_skipped))] if self.files_skipped else []),
             *((f"    {name!r}: {printable(cause)}", "") for name, cause in list(self.files_skipped.items())[:5]),
             ("documents", self.documents),
+            *([("records filtered out", self.records_filtered)] if self.records_filtered else []),
             ("records skipped", self.records_skipped),
             *((f"  {reason}", count) for reason, count in self.skipped.items()),
             ("rows", self.rows),
@@ -63,7 +82,15 @@ class Report:
             *([("quoting control tokens", quoting)] if quoting else []),
             ("special tokens added", self.tokens_added),
             ("tokens repeated", self.tokens_repeated),
-            *((f"passes over source {at}", f"{passes:.3g}") for at, passes in enumerate(self.passes)),
+            *(
+                row
+                for name, source in self.sources.items()
+                for row in (
+                    (f"tokens of source {printable(name)}", source["tokens"]),
+                    ("  share", f"{source['share']:.1%}"),
+                    ("  passes", f"{source['passes']:.3g}"),
+                )
+            ),
             ("engine", self.engine),
         ]
         return "\n".join(f"{a:<32}{b if isinstance(b, str) else f'{b:,}':>16}".rstrip() for a, b in rows)

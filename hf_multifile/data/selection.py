@@ -9,11 +9,12 @@ import numpy as np
 
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import WrongType, require
-from hf_multifile.data.permutation import permute
 from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.table import Account, RowTable, account_once
+from hf_multifile.data.tally import Counts
 from hf_multifile.hashing import digest
 from hf_multifile.options import CollatorOptions
+from hf_multifile.permutation import permute
 
 
 class Pick(Protocol):
@@ -106,30 +107,37 @@ class Selection(RowTable):
     def is_customized(self) -> bool:
         return self.base.is_customized
 
+    @property
+    def is_held_out(self) -> bool:
+        return self.base.is_held_out or any(pick.key()[0] != "head" for pick in self.steps)
+
+    def by_file(self) -> list[Counts]:
+        return self.base.by_file()
+
     @cached_property
     def size(self) -> int:
-        return len(self._picked[1])
+        return len(self.picked[1])
 
     def lengths(self, rows: np.ndarray | None) -> np.ndarray:
-        return self._picked[0].lengths(self._in_base(rows))
+        return self.picked[0].lengths(self._in_base(rows))
 
     def item(self, row: int) -> Item:
-        table, picked = self._picked
+        table, picked = self.picked
         return table.item(picked.item(row))
 
     def items(self, rows: list[int]) -> list[Item]:
-        table, picked = self._picked
+        table, picked = self.picked
         return table.items(picked[rows].tolist())
 
     def locate(self, row: int) -> list[Location]:
-        table, picked = self._picked
+        table, picked = self.picked
         return table.locate(picked.item(row))
 
     def account(self, rows: np.ndarray | None) -> Account:
-        return account_once(self._picked[0], self._in_base(rows))
+        return account_once(self.picked[0], self._in_base(rows))
 
     def identity(self, rows: np.ndarray | None) -> Any:
-        return self._picked[0].identity(self._in_base(rows))
+        return self.picked[0].identity(self._in_base(rows))
 
     def describe(self, name: str) -> str:
         return self.base.describe(name) + "".join(map(str, self.steps))
@@ -151,13 +159,13 @@ class Selection(RowTable):
         return apart
 
     def picks(self) -> list[tuple]:
-        return [pick.key() for pick in self.steps]
+        return [*map(tuple, self.base.sides), *(pick.key() for pick in self.steps)]
 
     def _in_base(self, rows: np.ndarray | None) -> np.ndarray:
-        return self._picked[1] if rows is None else self._picked[1][rows]
+        return self.picked[1] if rows is None else self.picked[1][rows]
 
     @cached_property
-    def _picked(self) -> tuple[RowTable, np.ndarray]:
+    def picked(self) -> tuple[RowTable, np.ndarray]:
         """The base, with the last split's side kept apart from all other rows; and the picked rows of it."""
         rows = side = None
         for pick in self.steps:

@@ -15,10 +15,10 @@ import torch
 from hf_multifile.checks import require, strict
 from hf_multifile.compat import sharded_by_accelerate
 from hf_multifile.data.base import Rows, table_of, with_table
-from hf_multifile.data.permutation import permute
 from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.text import GrowingTable, TextTable
 from hf_multifile.options import CollatorOptions, changed, describes, options_from
+from hf_multifile.permutation import permute
 
 _LATER_ROUND = 1 << 16
 
@@ -144,7 +144,7 @@ class StreamReader:
 
 def _streamable(dataset: Rows) -> TextTable:
     table = table_of(dataset)
-    if not isinstance(table, TextTable):
+    if not isinstance(table, TextTable) or table.sides:
         raise ValueError("A split or a sample needs the number of rows, so it cannot stream. Use separate files.")
     require(table.options.chunking == "concat", "chunking", '"concat" for a stream', table.options.chunking)
     return table

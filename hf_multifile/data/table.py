@@ -9,11 +9,14 @@ import numpy as np
 
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.store import Location
+from hf_multifile.data.holding import DocumentSide
 from hf_multifile.data.report import Report
 from hf_multifile.data.row_formats.base import Item, RowFormat
+from hf_multifile.data.tally import Counts
 from hf_multifile.errors import printable
 from hf_multifile.hashing import digest
 from hf_multifile.options import CollatorOptions, Options, changed
+from hf_multifile.reading.records import require_filter_columns
 
 
 class Account(NamedTuple):
@@ -27,6 +30,7 @@ class Account(NamedTuple):
     passes: Sequence[float] = ()
     scored: int | None = None  # of conversations
     quoting: int = 0
+    sources: dict[str, dict[str, float]] | None = None  # of a mix
 
 
 class Recomputable:
@@ -46,6 +50,7 @@ class RowTable(Recomputable, abc.ABC):
     format: RowFormat
     corpora: list[Corpus]
     longest: int  # the limit of a row's length
+    sides: tuple[DocumentSide, ...] = ()  # the splits by document that it has been through
 
     @property
     @abc.abstractmethod
@@ -77,6 +82,19 @@ class RowTable(Recomputable, abc.ABC):
     def is_customized(self) -> bool:
         """Whether items pass through a `__getitem__` of the user's."""
         return False
+
+    @property
+    def is_held_out(self) -> bool:
+        """Whether it was picked from a larger table, so that others may share its files and none of its rows."""
+        return bool(self.sides)
+
+    @abc.abstractmethod
+    def by_file(self) -> list[Counts]:
+        """For each corpus."""
+
+    def on_side(self, side: DocumentSide) -> "RowTable":
+        """The table of one side's documents."""
+        raise ValueError('These are chosen rows, and by="document" needs whole documents. Split before you select.')
 
     def items(self, rows: list[int]) -> list[Item]:
         return [self.item(row) for row in rows]
@@ -111,12 +129,12 @@ class RowTable(Recomputable, abc.ABC):
         return row % size
 
     def fingerprint(self) -> str:
-        return digest(self.size, self.format.name, self.identity(None), self.picks())
+        return digest(self.size, self.format.name, self.identity(None), [*map(tuple, self.sides), *self.picks()])
 
     def report(self) -> Report:
         account, corpora = self.account(None), list({id(corpus): corpus for corpus in self.corpora}.values())
         stores = [corpus.store for corpus in corpora]
-        return Report(
+        report = Report(
             files=sum(len(corpus.listing.files) for corpus in corpora),
             files_tokenized=sum(len(corpus.tokenized) for corpus in corpora),
             documents=account.documents,
@@ -132,7 +150,11 @@ class RowTable(Recomputable, abc.ABC):
             files_skipped={name: cause for store in stores for name, cause in store.files_skipped.items()},
             tokens_scored=account.scored,
             conversations_quoting_control_tokens=account.quoting,
+            records_filtered=sum(remark.amount for store in stores for remark in store.remarks("filtered")),
+            sources=account.sources or {},
         )
+        report.count_files = self.by_file
+        return report
 
 
 def account_once(table: RowTable, rows: np.ndarray) -> Account:
@@ -143,24 +165,29 @@ def account_once(table: RowTable, rows: np.ndarray) -> Account:
         return once
     every = table.account(rows)
     repeated = every.repeated + every.served - once.served
-    return once._replace(added=every.added, repeated=repeated, passes=every.passes, scored=every.scored)
+    return once._replace(
+        added=every.added, repeated=repeated, passes=every.passes, sources=every.sources, scored=every.scored
+    )
 
 
 def finish_text(corpus: Corpus) -> None:
     """Tokenize the corpus, and refuse it if it is empty."""
     corpus.finish()
+    require_filter_columns(corpus.filters, {remark.cause for remark in corpus.store.remarks("filter column")})
     if not corpus.store.runs:
         names, counts = corpus.store.names, corpus.store.skipped
         skipped = "".join(f" {count:,} {reason} were skipped." for reason, count in counts.items() if count)
+        if filtered := sum(remark.amount for remark in corpus.store.remarks("filtered")):
+            skipped += f" All {filtered:,} other records were left out by filters."
         if bad := corpus.store.files_skipped:
             skipped += " {:,} file(s) were skipped, such as {} ({}).".format(len(bad), *next(iter(bad.items())))
         cause = f"its {len(names)} file(s), such as {names[0]}, hold no text"
         raise ValueError(printable(f"The corpus is empty: {cause}.{skipped}"))
 
 
-def call_text(name: str, corpus: Corpus, limit: str, options: Options) -> str:
+def call_text(name: str, table: RowTable, limit: str, options: Options) -> str:
     """How a dataset was made, in short."""
-    files = corpus.listing.files
+    files = table.corpora[0].listing.files
     shown = [repr(file.label) for file in files[:3]] + ([f"... {len(files):,} files"] if len(files) > 3 else [])
     settings = "".join(f", {option}={value!r:.80}" for option, value in changed(options).items())
-    return f"{name}([{', '.join(shown)}], {limit}{settings})"
+    return f"{name}([{', '.join(shown)}], {limit}{settings})" + "".join(map(str, table.sides))

@@ -17,8 +17,9 @@ def with_tails(side: Rows) -> Rows:
     table = table_of(side)
     if isinstance(table, MixTable):
         sources = list(map(with_tails, table.sources))
-        return with_table(side, MixTable(sources, table.shares, table.total_tokens, table.seed))
-    assert isinstance(table, Selection)
+        return with_table(side, table.over(sources, table.total_tokens))
+    if not isinstance(table, Selection):  # a split by document
+        return side
     base, (pick,) = table.base, table.steps
     if not (isinstance(base, TextTable) and base.options.chunking == "truncate" and isinstance(pick, Side)):
         return side

@@ -1,6 +1,8 @@
 """The table of a corpus of documents: a chunking says which spans form a row, and a row format what an item holds."""
 
-from functools import cached_property
+import copy
+import dataclasses
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +12,12 @@ from hf_multifile.cache.store import Location
 from hf_multifile.checks import require
 from hf_multifile.data.chunkings import CHUNKINGS
 from hf_multifile.data.chunkings.base import Chunking, Geometry
+from hf_multifile.data.holding import Chosen, DocumentSide, choose
 from hf_multifile.data.layout import Frame, Layout
 from hf_multifile.data.row_formats.base import Item, TextFormat
 from hf_multifile.data.spans import Span, Spans, isolate, keep_unshared_loans, settle_loans, trim_separators
 from hf_multifile.data.table import Account, RowTable, call_text, finish_text
+from hf_multifile.data.tally import Counts, tally
 from hf_multifile.options import RowOptions
 
 
@@ -45,7 +49,7 @@ class TextTable(RowTable):
 
     def new_layout(self) -> Layout:
         """Of what the open corpus holds by now."""
-        layout = Layout(self.corpus.store, self.frame(), self.options.min_tokens)
+        layout = Layout(self.corpus.store, self.frame(), self.options.min_tokens, self._chosen)
         layout.extend()
         return layout
 
@@ -76,9 +80,9 @@ class TextTable(RowTable):
 
     def account(self, rows: np.ndarray | None) -> Account:
         chunking, store = self.chunking, self.corpus.store
-        truncated, documents = chunking.truncated(rows), store.documents
+        truncated, documents = chunking.truncated(rows), (self._chosen or store).documents
         if rows is None and not self._trims:  # this needs no array over the rows or the documents
-            served = store.tokens - sum(self.leftovers().values()) - truncated
+            served = (self._chosen or store).tokens - sum(self.leftovers().values()) - truncated
             total, repeated = chunking.total + chunking.rows * self._wrapping, chunking.repeated
         else:
             spans, every = self._spans(rows), chunking.layout.documents
@@ -89,7 +93,7 @@ class TextTable(RowTable):
         return Account(documents, served, total - served - repeated, repeated, {"truncated": truncated})
 
     def leftovers(self) -> dict[str, int]:
-        short = self.corpus.store.tokens - self.chunking.layout.tokens
+        short = (self._chosen or self.corpus.store).tokens - self.chunking.layout.tokens
         return {"in documents under min_tokens": short, "after the last full row": self.chunking.remainder()}
 
     def identity(self, rows: np.ndarray | None) -> Any:
@@ -102,10 +106,27 @@ class TextTable(RowTable):
         return self.options.chunking, self.longest, self.options.overlap, (frame.prefix, frame.suffix), wrapping
 
     def describe(self, name: str) -> str:
-        return call_text(name, self.corpus, f"block_size={self.longest}", self.options)
+        return call_text(name, self, f"block_size={self.longest}", self.options)
 
     def isolated(self, rows: np.ndarray) -> RowTable:
         return _Isolated(self, np.unique(rows)) if self.chunking.repeated else self
+
+    def by_file(self) -> list[Counts]:
+        store = self.chunking.layout.store
+        return [tally(store, partial(self._chosen.of, store) if self._chosen else None)]
+
+    def on_side(self, side: DocumentSide) -> RowTable:
+        """The test side drops no token."""
+        table = copy.copy(self)
+        table.sides = (*self.sides, side)
+        if side.side == "test":
+            chunking: Any = self.options.chunking.replace("truncate", "split")
+            table.options = dataclasses.replace(self.options, chunking=chunking, drop_remainder=False, min_tokens=1)
+        return table
+
+    @cached_property
+    def _chosen(self) -> Chosen | None:
+        return choose(self.corpus.store, self.sides) if self.sides else None
 
     @property
     def _wrapping(self) -> int:
@@ -141,7 +162,7 @@ class _Isolated(TextTable):
 
     def __init__(self, table: TextTable, rows: np.ndarray) -> None:
         super().__init__(table.corpus, table.format, table.longest, table.options)
-        self.chunking, self.rows = table.chunking, rows
+        self.chunking, self.rows, self.sides = table.chunking, rows, table.sides
         if table.options.overlap:
             self.spans = isolate(self.chunking.take(rows), rows)
         else:

@@ -16,6 +16,7 @@ class File(NamedTuple):
     listed: Stamp | None = None  # remote files only: the listing's stamp saves a request per file
     pinned: str | None = None  # a URL of the very version that was listed
     has_ranges: bool = True  # whether its store can start a download in the middle
+    dataset: Any = None  # a datasets.Dataset that stands in for a file
 
     @property
     def label(self) -> str:

@@ -4,13 +4,16 @@ import logging
 import os
 import posixpath
 import threading
+import uuid
 from typing import Any, NamedTuple
 
+import datasets
 import orjson
 
+from hf_multifile.checks import require
 from hf_multifile.errors import BadFileError, printable
-from hf_multifile.options import Patterns, ReadOptions
-from hf_multifile.reading import names, walking
+from hf_multifile.options import Patterns, ReadOptions, Sources
+from hf_multifile.reading import names, patterns, walking
 from hf_multifile.reading.files import File, Matches, public
 from hf_multifile.reading.opening import open_file
 from hf_multifile.reading.stores import Stores
@@ -26,7 +29,14 @@ class Listing(NamedTuple):
     left_out: list[str]
 
 
-def list_files(data_files: Patterns, target_files: Patterns | None, options: ReadOptions) -> Listing:
+def list_files(data_files: Sources, target_files: Patterns | None, options: ReadOptions) -> Listing:
+    if isinstance(data_files, datasets.Dataset):
+        require(target_files is None, "target_files", "left out for a datasets.Dataset; use columns=", target_files)
+        kind = data_files.format["type"]
+        require(kind != "custom", "data_files", "a Dataset without a transform; apply that with map()", data_files)
+        # Its fingerprint may miss a change, so it is read on every run, and its pieces are found by their content.
+        stamp = (data_files.data.nbytes, uuid.uuid4().hex)
+        return Listing([File("Dataset", "Dataset", listed=stamp, has_ranges=False, dataset=data_files)], None, [])
     finder = _Finder(options)
     files, targets = finder.find(data_files), None if target_files is None else finder.find(target_files)
     if targets is not None and len(targets) != len(files):
@@ -42,21 +52,23 @@ class _Finder:
     def __init__(self, options: ReadOptions) -> None:
         self.options, self.stores = options, Stores(options.storage_options)
         self.left: list[str] = []
+        self.exclusion = patterns.Exclusion(options.exclude)
 
-    def find(self, patterns: Patterns) -> list[File]:
+    def find(self, listed: Patterns) -> list[File]:
         """The files in pattern order, naturally ordered within a pattern, each once."""
         found: dict[Any, File] = {}
-        for given in [patterns] if isinstance(patterns, str | os.PathLike) else patterns:
+        for given in [listed] if isinstance(listed, str | os.PathLike) else listed:
             pattern, members = _split_members(os.path.expanduser(given).removeprefix("file://"))
-            files, is_folder = self._match(pattern)
-            if is_folder:
-                _refuse_splits(files)
-            wanted = [file for file in files if not is_folder or names.is_data(file.name, self.options.any_extension)]
-            wanted = self._without_strays(wanted, is_folder)
-            unwanted = [file.name for file in set(files).difference(wanted)] if len(wanted) < len(files) else []
+            wanted, unwanted, depth = [], [], patterns.fixed_depth(pattern)
+            for files, is_folder in self._expand(pattern):
+                files = [file for file in files if not self.exclusion.covers(file.name, depth)]
+                data = self._data_among(files, is_folder)
+                wanted += data
+                unwanted += [file.name for file in set(files).difference(data)] if len(data) < len(files) else []
             self.left += unwanted
             if not wanted:
                 hint = f" It holds no known data extension, only {unwanted[:3]}; a glob takes any." if unwanted else ""
+                hint += f" Note exclude={self.options.exclude}." if self.options.exclude else ""
                 raise FileNotFoundError(f"No file matches {public(os.fspath(given))!r} (from {os.getcwd()}).{hint}")
             wanted.sort(key=lambda file: names.natural_key(file.name))
             if held_out := names.held_out_among([file.name for file in wanted]):
@@ -67,8 +79,39 @@ class _Finder:
             raise ValueError("data_files is empty. Pass at least one glob, path, folder or URL.")
         return list(found.values())
 
+    def _expand(self, pattern: str) -> list[Matches]:
+        """A pattern that matches as it stands is not expanded. Each member of a range needs a match."""
+        members = patterns.ranges(pattern)
+        if patterns.alternatives(members[0]) == [pattern]:
+            return [self._match(pattern)]
+        if (found := self._match_if_there(pattern, ConnectionError)).files:  # a server may refuse the braces
+            return [found]
+        every = []
+        for member in members:
+            choices = list(map(self._match_if_there, patterns.alternatives(member)))
+            if member != pattern and not any(each.files for each in choices):
+                raise FileNotFoundError(f"No file matches {public(member)!r}, a member of {public(pattern)!r}.")
+            every += choices
+        return every
+
+    def _match_if_there(self, pattern: str, absence: type[OSError] = FileNotFoundError) -> Matches:
+        try:
+            return self._match(pattern)
+        except (FileNotFoundError, absence):
+            if "://" not in pattern:
+                raise
+            return Matches([])
+
     def _match(self, pattern: str) -> Matches:
-        return self.stores.match(pattern) if "://" in pattern else walking.match(pattern, self.left)
+        if "://" in pattern:
+            return self.stores.match(pattern)
+        return walking.match(pattern, self.left, self.exclusion.matches)
+
+    def _data_among(self, files: list[File], is_folder: bool) -> list[File]:
+        if is_folder:
+            _refuse_splits(files)
+        data = [file for file in files if not is_folder or names.is_data(file.name, self.options.any_extension)]
+        return self._without_strays(data, is_folder)
 
     def _without_strays(self, files: list[File], is_folder: bool) -> list[File]:
         """Of a `save_to_disk` folder, only its shards: `map` and `filter` write copies of them beside them."""

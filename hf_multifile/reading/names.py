@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from hf_multifile.errors import printable
+from hf_multifile.reading import patterns
 from hf_multifile.reading.files import public
 from hf_multifile.reading.formats import FORMATS
 
@@ -23,6 +24,7 @@ _NOT_DATA = re.compile(
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT = re.compile(r"(?<![a-z])(test(ing)?|val|valid(ation)?|dev|eval(uation)?)(?![a-z])")
 _DIGITS = re.compile(r"0*([0-9]+)")
+_expanded = functools.lru_cache(16)(patterns.expanded)
 
 
 @functools.lru_cache(64)
@@ -99,4 +101,7 @@ def is_data(path: str, any_extension: bool) -> bool:
 def member_matches(member: str, pattern: str) -> bool:
     """A pattern without a slash matches a member's base name, in any folder of the archive."""
     name = member if "/" in pattern else member.rpartition("/")[2]
-    return name == pattern or fnmatchcase(name, pattern) or fnmatchcase(name, pattern.replace("**/", ""))
+    choices = _expanded(pattern)
+    return any(
+        name == each or fnmatchcase(name, each) or fnmatchcase(name, each.replace("**/", "")) for each in choices
+    )

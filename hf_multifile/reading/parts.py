@@ -20,7 +20,8 @@ class Remark(NamedTuple):
     """What there is to say about a file, besides its records. The cache keeps it, so that a warm run says it too."""
 
     # "doubt": it may be meant otherwise. "titles" and "blank" count lines above a header, and pairs with a blank side.
-    kind: Literal["left out", "bad file", "doubt", "titles", "blank"]
+    # "filtered" counts records that did not pass, and the cause of "filter column" is one that some record has.
+    kind: Literal["left out", "bad file", "doubt", "titles", "blank", "filtered", "filter column"]
     member: str = ""
     cause: str = ""
     remedy: str = ""
@@ -107,15 +108,18 @@ def _ending_too_long(parse: Callable[[], Records], line: int) -> Records:
     return records
 
 
-def gathered(numbered: Numbered, columns: Sequence[str]) -> Findings:
-    """The parts of a format that has to be parsed from its start."""
+def gathered(numbered: Numbered, columns: Sequence[str], base: int = 0) -> Findings:
+    """The parts of a format that has to be parsed from its start. `base` lines stand before the first record."""
 
     def part(records: Records) -> Part:
         content = orjson.dumps([records.columns, records.lines.tolist()])
-        key = digest(_GATHERED_KEY, records.bad, records.first_bad, records.blank, data=content)
+        judged = (
+            (records.filtered, sorted(records.filter_columns)) if records.filtered or records.filter_columns else ()
+        )
+        key = digest(_GATHERED_KEY, records.bad, records.first_bad, records.blank, *judged, data=content)
         return Part(key, lambda: records, size, base)
 
-    records, size, base = Records([[] for _ in columns]), 0, 0
+    records, size = Records([[] for _ in columns]), 0
     for found in numbered:
         if isinstance(found, Remark):
             yield found

@@ -10,13 +10,17 @@ import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO
 
+from hf_multifile.checks import require
 from hf_multifile.errors import BadFileError, BadRecordError, bad_file, damaged, fault_behind, printable
 from hf_multifile.options import ReadOptions
 from hf_multifile.reading import archives, compression, names, slicing
 from hf_multifile.reading.files import File, member_name
-from hf_multifile.reading.formats import FORMATS, aligned, custom
+from hf_multifile.reading.formats import FORMATS, aligned, columnar, custom
+from hf_multifile.reading.opening import open_file
 from hf_multifile.reading.parts import Findings, Input, Part, Remark
-from hf_multifile.reading.shapes import RecordShape
+from hf_multifile.reading.patterns import Exclusion
+from hf_multifile.reading.shapes import RecordShape, refined
+from hf_multifile.reading.stores import Stores
 
 _MEMBER_DAMAGE = (*compression.DAMAGE, zipfile.BadZipFile, UnicodeDecodeError)
 _DAMAGE = (*_MEMBER_DAMAGE, tarfile.TarError)  # a member that breaks off means that its tar does
@@ -29,20 +33,43 @@ class PartReader:
     """Reads records of one shape from files of any format."""
 
     def __init__(self, options: ReadOptions, shape: RecordShape) -> None:
-        self.options, self.shape = options, shape
+        self.options, self.shape = options, refined(shape, options)
+        self._exclusion = Exclusion(options.exclude)
         self._reader_key = options.reader and (_unique_name(options.reader), options.reader_version)
 
     def settings(self) -> tuple:
         """Everything but the bytes that decides which parts a file gives. It stands in the keys of memos."""
         options = self.options
         reading = (options.sample_by, options.delimiter, options.file_format, options.encoding, self._reader_key)
-        later = () if options.field is None else (options.field,)
+        later: list[Any] = [] if options.field is None else [options.field]
+        later += [options.exclude] if options.exclude else []
         return (*reading, self.shape.columns, self.shape.is_pair, slicing.PART_BYTES, *later)
 
     def can_seek(self, file: File) -> bool:
         """Whether the parts of this file can be read independently of each other."""
         as_stored = self._is_as_stored(file) and self.options.encoding == "utf-8"
         return as_stored and file.has_ranges and FORMATS[self._format(file.name)].can_seek
+
+    def has_independent_parts(self, file: File) -> bool:
+        """Whether the file has parts of whole documents that can be read alone: lines, or row groups."""
+        kind = self._format(file.name)
+        if kind == "parquet":
+            return self._is_as_stored(file) and file.has_ranges
+        return self.can_seek(file) and (kind != "text" or self.options.sample_by == "line")
+
+    def count_row_groups(self, file: File) -> int:
+        """0 for a damaged file."""
+        with open_file(file, Stores(self.options.storage_options), threading.Event(), in_order=False) as raw:
+            try:
+                return columnar.count_row_groups(raw)
+            except _DAMAGE as error:
+                if fault_behind(error):
+                    raise
+                return 0
+
+    def read_dataset(self, file: File) -> Findings:
+        require(self.shape.columns, "columns", "given for pairs from a datasets.Dataset", None)
+        return columnar.dataset_parts(file.dataset, file.name, self.shape.columns or ())
 
     def reads_in_order(self, file: File) -> bool:
         return not (self._is_as_stored(file) and FORMATS[self._format(file.name)].is_columnar)
@@ -71,7 +98,7 @@ class PartReader:
                 return
             if member.count("::") >= _DEEPEST_ARCHIVE:
                 raise BadFileError(name, "lies too deep in other archives", "Unpack the outer ones.")
-            for inner, open_inner in _chosen(stream, kind, name, pattern, self.options.any_extension):
+            for inner, open_inner in _chosen(stream, kind, name, pattern, self.options.any_extension, self._exclusion):
                 inner = f"{member}::{inner}" if member else inner
                 if open_inner is None:
                     yield Remark("left out", inner)
@@ -92,7 +119,7 @@ class PartReader:
             if kind is None:
                 yield "", slicing.lines_of(slicing.as_utf8(stream, self.options.encoding), file.name)
                 return
-            for member, opener in _chosen(stream, kind, file.name, file.members, True, ordered=True):
+            for member, opener in _chosen(stream, kind, file.name, file.members, True, self._exclusion, ordered=True):
                 if opener is None:
                     left_out.append(Remark("left out", member))
                 else:
@@ -166,12 +193,18 @@ class PartReader:
 
 
 def _chosen(
-    stream: BinaryIO, kind: str, name: str, pattern: str | None, any_extension: bool, ordered: bool = False
+    stream: BinaryIO,
+    kind: str,
+    name: str,
+    pattern: str | None,
+    any_extension: bool,
+    exclusion: Exclusion,
+    ordered: bool = False,
 ) -> Iterator[tuple[str, Callable[[], BinaryIO] | None]]:
     """The wanted members, each with its opener; and, without one, those that a bare archive leaves out."""
     seen, taken = [], 0
     for member, opener in archives.zip_members(stream) if kind == "zip" else archives.tar_members(stream, ordered):
-        if names.is_hidden(member, pattern or ""):
+        if names.is_hidden(member, pattern or "") or exclusion.covers(member):
             continue
         seen.append(member)
         if pattern is None and not names.is_data(member, any_extension):

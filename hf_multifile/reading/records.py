@@ -2,13 +2,12 @@
 
 import itertools
 from array import array
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import orjson
-
-from hf_multifile.errors import SKIP_REMEDY
+from hf_multifile.errors import SKIP_REMEDY, printable
+from hf_multifile.filters import Filters
 from hf_multifile.reading import slicing
 
 
@@ -20,6 +19,14 @@ class Problem:
     remedy: str = SKIP_REMEDY
 
 
+class Judged(list):
+    """The texts of a record that a filter has seen. There are none if it did not pass."""
+
+    filter_columns: Sequence[str] = ()  # those that the record has
+
+
+NO_MASK, BAD_FILTER = "the scored tokens cannot be established", "filters cannot be applied"
+NEVER_SKIPPED = (NO_MASK, BAD_FILTER)  # these start the causes that lie in the options, not in the record
 SIDES = ("source", "target")
 Values = Sequence[Any] | Problem
 UNDECODABLE = Problem(
@@ -37,8 +44,15 @@ class Records:
     bad: int = 0
     first_bad: tuple[int, str, str] | None = None  # line, cause, remedy; with `bad` 0 it is the whole file's
     blank: int = 0  # pairs left out for a blank side
+    filtered: int = 0
+    filter_columns: set[str] = field(default_factory=set)  # those that some record has
 
     def add(self, line: int, values: Values, names: Sequence[str]) -> None:
+        if isinstance(values, Judged):
+            self.filter_columns.update(values.filter_columns)
+            if not values:
+                self.filtered += 1
+                return
         problem = values if isinstance(values, Problem) else _problem(values, names)
         if problem:
             self.reject(line, problem)
@@ -52,7 +66,11 @@ class Records:
 
     def reject(self, line: int, problem: Problem) -> None:
         self.bad += 1
-        if self.first_bad is None or line < self.first_bad[0]:
+        old = self.first_bad
+        if old is None or (not problem.cause.startswith(NEVER_SKIPPED), line) < (
+            not old[1].startswith(NEVER_SKIPPED),
+            old[0],
+        ):
             self.first_bad = (line, problem.cause, problem.remedy)
 
     def remove(self, index: int) -> None:
@@ -78,13 +96,13 @@ def _problem(values: Sequence[Any], names: Sequence[str]) -> Problem | None:
         if value is None:
             return Problem(f'"{name}" is null')
         if not isinstance(value, str):
-            return Problem(f'"{name}" is {type(value).__name__} {_short(value)}, not text')
+            return Problem(f'"{name}" is {type(value).__name__} {short(value)}, not text')
         if (at := first_undecodable(value)) is not None:
             return UNDECODABLE if "\udc80" <= value[at] <= "\udcff" else Problem("the text holds a lone surrogate")
     return None
 
 
-def _short(value: Any) -> str:
+def short(value: Any) -> str:
     try:
         return repr(value)[:40]
     except RecursionError:
@@ -114,16 +132,16 @@ def find_column(record: Any, name: str) -> list[str] | None:
     return outer + inner if outer and inner else None
 
 
-def _column_names(record: Mapping, depth: int = 8) -> Iterator[str]:
+def column_names(record: Mapping, depth: int = 8) -> Iterator[str]:
     for key, value in record.items():
         if isinstance(value, Mapping) and depth:
-            yield from (f"{key}.{name}" for name in _column_names(value, depth - 1))
+            yield from (f"{key}.{name}" for name in column_names(value, depth - 1))
         else:
             yield str(key)
 
 
 def missing_column(name: str, found: Mapping) -> Problem:
-    cause = f'no single column is named "{name}" among {list(itertools.islice(_column_names(found), 30))!r:.600}'
+    cause = f'no single column is named "{name}" among {list(itertools.islice(column_names(found), 30))!r:.600}'
     remedy = "Name the right one with text_column= (columns= for pairs)."
     if lists := [key for key, value in found.items() if isinstance(value, list)]:
         key = max(lists, key=lambda key: (any(isinstance(item, dict) for item in found[key][:1]), len(found[key])))
@@ -133,7 +151,7 @@ def missing_column(name: str, found: Mapping) -> Problem:
 
 def pick(record: Any, names: Sequence[str]) -> Values:
     """The wanted columns of a record: a str, a tuple in column order, a dict, or a list if they go by position."""
-    if isinstance(names[0], Bundle):
+    if hasattr(names[0], "pick"):  # a bundle
         return names[0].pick(record)
     if isinstance(record, str):
         return (record,)
@@ -142,7 +160,7 @@ def pick(record: Any, names: Sequence[str]) -> Values:
             return at_positions(record, places)
         if isinstance(record, tuple):
             return record
-        return Problem(f"the record is {_short(record)}, not an object or a text")
+        return Problem(f"the record is {short(record)}, not an object or a text")
     values = []
     for name in names:
         if (keys := find_column(record, name)) is None:
@@ -161,57 +179,7 @@ def at_positions(cells: Sequence[Any], places: Sequence[int]) -> Values:
     return [cells[at] for at in places]
 
 
-@dataclass(frozen=True)
-class Bundle:
-    """One wanted column that stands for whichever of several a record has. Its text is a JSON object of them."""
-
-    columns: dict[str, Any]  # by their key in that object
-    layouts: tuple[tuple[str, ...], ...]  # a record must have all keys of one of these
-    _known: dict[tuple, dict[str, Any]] = field(default_factory=dict)  # by a record's keys; looking is slow
-
-    def __repr__(self) -> str:
-        """It stands in the cache's keys."""
-        return repr((self.columns, self.layouts))
-
-    @property
-    def _first(self) -> dict[str, Any]:
-        return {key: self.columns[key] for key in self.layouts[0]}
-
-    def among(self, record: Mapping) -> dict[str, Any] | Problem:
-        """The columns that a record, or a header, has."""
-        if (keys := tuple(record)) in self._known:
-            return self._known[keys]
-        if positions(list(self._first.values())):
-            return self._first
-        found = {key: name for key, name in self.columns.items() if find_column(record, name)}
-        if any(found.keys() >= set(layout) for layout in self.layouts):
-            if len(self._known) < 64 and "." not in str(list(self.columns.values())):  # a dot looks into the values
-                self._known[keys] = found
-            return found
-        wanted = ", or ".join(" and ".join(f'"{self.columns[key]}"' for key in layout) for layout in self.layouts)
-        cause = f"it has no {wanted}, among {list(itertools.islice(_column_names(record), 30))!r:.600}"
-        return Problem(cause, "Name the right columns with columns=, or with field= the key of a .json file's records.")
-
-    def pick(self, record: Any) -> Values:
-        """A bare list is taken for the first layout's only column, if it has just one."""
-        if isinstance(record, Mapping):
-            if isinstance(found := self.among(record), Problem):
-                return Problem(found.cause, f"{found.remedy} {SKIP_REMEDY}")
-            return packed(found, pick(record, list(found.values())))
-        if isinstance(record, list) and len(self._first) == 1:
-            return packed(self._first, [record])
-        if isinstance(record, list | tuple):
-            return packed(self._first, pick(record, list(self._first.values())))
-        return Problem(f"the record is {_short(record)}, not an object")
-
-
-def packed(keys: Collection[str], values: Values) -> Values:
-    """The one text of a bundle."""
-    if isinstance(values, Problem):
-        return values
-    if len(values) != len(keys):
-        return Problem(f"it has {len(values)} column(s), not {len(keys)}")
-    try:
-        return (orjson.dumps(dict(zip(keys, values, strict=True))).decode(),)
-    except TypeError as error:
-        return UNDECODABLE if "surrogate" in str(error) else Problem(f"it holds what JSON cannot ({error})")
+def require_filter_columns(filters: Filters | None, seen: set[str]) -> None:
+    for column in (condition.column for group in filters or () for condition in group):
+        if column not in seen:
+            raise ValueError(printable(f'filters names the column "{column}", which no record has. Check its name.'))

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from hf_multifile.errors import printable
 from hf_multifile.reading import names
@@ -17,8 +17,8 @@ _MAGIC = re.compile(r"[*?[]")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-def match(pattern: str, left: list[str]) -> Matches:
-    """Folders that are passed over go to `left`."""
+def match(pattern: str, left: list[str], is_excluded: Callable[[str], bool]) -> Matches:
+    """Folders that are passed over go to `left`. An excluded one is not entered."""
     root, steps = pattern, list[str]()
     while _MAGIC.search(root) and not os.path.lexists(root):
         root, step = os.path.split(root)
@@ -27,7 +27,7 @@ def match(pattern: str, left: list[str]) -> Matches:
     files: list[File] = []
     real_folders: dict[str, str] = {}
     closed: set[str] = set()
-    for name in _walk(root, ["**", "*"] if is_folder else steps, closed):
+    for name in _walk(root, ["**", "*"] if is_folder else steps, closed, is_excluded):
         if "__MACOSX" in name and names.is_hidden(name, pattern):
             continue
         mode = os.lstat(name).st_mode
@@ -51,7 +51,7 @@ def match(pattern: str, left: list[str]) -> Matches:
     return Matches(files, is_folder)
 
 
-def _walk(path: str, steps: list[str], closed: set[str]) -> Iterator[str]:
+def _walk(path: str, steps: list[str], closed: set[str], is_excluded: Callable[[str], bool]) -> Iterator[str]:
     """What `steps` lead to from `path`. Folders that refuse a look go to `closed`."""
     try:
         if not steps:
@@ -61,18 +61,20 @@ def _walk(path: str, steps: list[str], closed: set[str]) -> Iterator[str]:
         step, rest = steps[0], steps[1:]
         literal = os.path.join(path, step)
         if not _MAGIC.search(step) or ("*" not in step and os.path.lexists(literal)):
-            yield from _walk(literal, rest, closed)
+            yield from () if is_excluded(literal) else _walk(literal, rest, closed, is_excluded)
             return
         with os.scandir(path or os.curdir) as listing:
             entries = {entry.name: entry for entry in listing if step[0] == "." or entry.name[0] != "."}
         if step == "**":
-            yield from _walk(path, rest or ["*"], closed)
+            yield from _walk(path, rest or ["*"], closed, is_excluded)
             rest = steps
         for name in fnmatch.filter(entries, step):
+            if is_excluded(os.path.join(path, name)):
+                continue
             if not rest:
                 yield os.path.join(path, name)
             elif _is_folder(entries[name]):
-                yield from _walk(os.path.join(path, name), rest, closed)
+                yield from _walk(os.path.join(path, name), rest, closed, is_excluded)
     except PermissionError:
         closed.add((path if steps else os.path.dirname(path)) or os.curdir)
     except OSError as error:

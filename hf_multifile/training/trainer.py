@@ -21,6 +21,7 @@ from hf_multifile.checks import checked, require
 from hf_multifile.compat import without_unused_columns
 from hf_multifile.data.base import Rows, table_of, with_table
 from hf_multifile.data.collators import padding_of
+from hf_multifile.data.leaks import warn_of_leaks
 from hf_multifile.data.row_formats.masked import MaskingCollator
 from hf_multifile.data.row_formats.models import CAUSAL, kinds_of
 from hf_multifile.data.stream import RowStream
@@ -68,6 +69,7 @@ class MultiFileTrainerMixin(_Base):
         self.loss_is_scaled_for_ga = None
         self._model_kinds = kinds_of(self.model)  # asked now, while only PEFT or torch.compile can have wrapped it
         refuse_inexact_modes(self)
+        warn_of_leaks(self.train_dataset, self.eval_dataset)
         if (self.args.metric_for_best_model or "").endswith("perplexity"):
             self.args.greater_is_better = False  # the arguments assume so only of a loss
         if self._picks_collator and _is_ours(self.train_dataset):
@@ -124,6 +126,7 @@ class MultiFileTrainerMixin(_Base):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> torch.utils.data.DataLoader:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        warn_of_leaks(self.train_dataset, dataset)
         return self.get_test_dataloader(self.eval_dataset[dataset] if isinstance(dataset, str) else dataset)
 
     def get_test_dataloader(self, test_dataset: Any) -> torch.utils.data.DataLoader:

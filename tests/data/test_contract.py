@@ -114,6 +114,31 @@ def test_a_split_shares_nothing_and_loses_nothing(dataset, request):
         assert not check(inner["train"]) & check(inner["test"])
 
 
+def test_a_split_by_document_shares_nothing_and_loses_nothing(dataset, request):
+    train, test = dataset.train_test_split(0.4, seed=1, by="document").values()
+    assert not {LINE_OF[id_] for id_ in check(train)} & {LINE_OF[id_] for id_ in check(test)}
+    assert train.report.tokens + test.report.tokens == sum(SIZES)
+    assert len({train.fingerprint, test.fingerprint, dataset.fingerprint}) == 3
+    for side in train, test:
+        assert sum(side.report.by_file["tokens"].to_pylist()) == side.report.tokens
+        assert sum(side.report.by_file["documents"].to_pylist()) == side.report.documents
+        assert rows(pickle.loads(pickle.dumps(side))) == rows(side)
+    if "mix" not in request.node.name:
+        assert is_pairs(dataset) or test.report.tokens_dropped == 0
+        for by in ("row", "document"):
+            inner = train.train_test_split(0.4, seed=1, by=by)
+            assert not check(inner["train"]) & check(inner["test"])
+            assert not (check(inner["train"]) | check(inner["test"])) & check(test)
+
+
+@pytest.mark.parametrize("kind", TEXT)
+def test_a_sample_accounts_for_every_token(kind, tiny_pieces):
+    dataset = MultiFileDataset(make(kind).files, TOKENIZER, 10, sample_by="line", take_tokens=200, **TEXT[kind])
+    assert 200 <= dataset.report.tokens < 200 + max(SIZES)
+    assert len(check(dataset)) == dataset.report.tokens - dataset.report.tokens_dropped
+    assert rows(pickle.loads(pickle.dumps(dataset))) == rows(dataset)
+
+
 def test_it_pickles(dataset):
     assert rows(pickle.loads(pickle.dumps(dataset))) == rows(copy.deepcopy(dataset)) == rows(dataset)
     again = pickle.loads(pickle.dumps(dataset))

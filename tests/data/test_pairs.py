@@ -130,3 +130,16 @@ def test_each_dataset_keeps_the_languages_that_it_was_made_with(used_before):
     other = transformers.MBart50Tokenizer(vocab=[*words[:4], *words[:3:-1]], src_lang="en_XX", tgt_lang="de_DE")
     with pytest.raises(ValueError, match="different tokenizers"):
         len(mix([made[0], MultiFilePairDataset("a.tsv", other, 9)], [1, 1]))
+
+
+@pytest.mark.parametrize("too_long", ["drop", "truncate"])
+def test_each_side_has_its_own_limit(too_long, tok):
+    pairs = write_pairs("a.tsv", 60)
+    dataset = MultiFilePairDataset("a.tsv", tok, 4, max_target_length=9, too_long=too_long)
+    assert both(dataset) == [
+        (a[:4], b[:9]) for a, b in pairs if too_long == "truncate" or (len(a) <= 4 and len(b) <= 9)
+    ]
+    assert dataset.lengths.tolist() == [max(map(len, pair)) for pair in both(dataset)]
+    assert dataset.report.tokens_served == sum(len(a + b) for a, b in both(dataset))
+    batch = dataset.collator(pad_to_max_length=True)([dataset[0]])
+    assert (batch["input_ids"].shape, batch["attention_mask"].shape, batch["labels"].shape) == ((1, 4), (1, 4), (1, 9))

@@ -32,6 +32,15 @@ class PairCollator(Collator):
     """With `shift` it adds `decoder_input_ids`."""
 
     shift: Callable[[torch.Tensor], torch.Tensor] | None = None
+    limits: tuple[int, int] | None = None  # to pad each side to its own
+
+    def pad(self, items: Items, key: str, value: int) -> tuple[torch.Tensor, Any]:
+        if self.limits is None:
+            return super().pad(items, key, value)
+        side = Collator(
+            pad_id=self.pad_id, pad_to=self.limits[key == "labels"], pad_to_multiple_of=self.pad_to_multiple_of
+        )
+        return side.pad(items, key, value)
 
     def __call__(self, items: Items) -> dict[str, Any]:
         batch = super().__call__(items)

@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -10,8 +11,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from hf_multifile.errors import BadRecordError
+from hf_multifile.reading.bundles import Bundle
 from hf_multifile.reading.parts import Findings, Input, gathered
-from hf_multifile.reading.records import Bundle, Problem, Values, find_column, missing_column, packed, positions
+from hf_multifile.reading.records import Problem, Values, find_column, missing_column, positions
 
 _BATCH_ROWS, _BATCH_BYTES = 256, 8 << 20
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
@@ -20,11 +22,28 @@ _NOT_UTF8 = Problem("a value is not valid UTF-8")
 
 class _Wanted(NamedTuple):
     paths: list[list[str]]
-    bundled: dict[str, Any] | None  # their keys, if they form a bundle
+    finish: Callable[[Values], Values] | None  # if they form a bundle
 
 
 def parquet(source: Input) -> Findings:
-    return _parts(source, _parquet)
+    if source.only is None:
+        return _parts(source, _parquet)
+    metadata = pq.read_metadata(source.stream)
+    before = sum(metadata.row_group(at).num_rows for at in range(source.only))
+    rows = _parquet(source.stream, source.name, source.columns, source.only, metadata)
+    return gathered(enumerate(rows, before + 1), source.columns, before)
+
+
+def count_row_groups(stream: Any) -> int:
+    return pq.read_metadata(stream).num_row_groups
+
+
+def dataset_parts(dataset: Any, name: str, columns: Sequence[Any]) -> Findings:
+    """Of a `datasets.Dataset`, in its order."""
+    wanted = _wanted(dataset.features.arrow_schema, name, columns)
+    tables = dataset.with_format("arrow").select_columns(list({path[0] for path in wanted.paths})).iter(_BATCH_ROWS)
+    batches = (batch for table in tables for batch in table.combine_chunks().to_batches())
+    return gathered(enumerate(_rows(batches, wanted), 1), columns)
 
 
 def arrow(source: Input) -> Findings:
@@ -42,16 +61,22 @@ def _parts(source: Input, read: Callable[[Any, str, Sequence[str]], Iterator[Val
         yield from gathered(enumerate(read(copy, name, columns), 1), columns)
 
 
-def _parquet(stream: Any, name: str, columns: Sequence[str]) -> Iterator[Values]:
-    plain = pq.ParquetFile(stream, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True)
+def _parquet(
+    stream: Any, name: str, columns: Sequence[str], only: int | None = None, known: Any = None
+) -> Iterator[Values]:
+    """Of all row groups, or of `only` one, whose file's metadata is `known`."""
+    plain = pq.ParquetFile(
+        stream, metadata=known, buffer_size=_BATCH_BYTES, pre_buffer=False, page_checksum_verification=True
+    )
     metadata, wanted = plain.metadata, _wanted(plain.schema_arrow, name, columns)
-    names = [".".join(path) for path in wanted.paths]
+    names = list(dict.fromkeys(".".join(path) for path in wanted.paths))
     leaves = [at for at in range(metadata.num_columns) if metadata.schema.column(at).path in names]
     settings = {"metadata": metadata, "pre_buffer": False, "page_checksum_verification": True}
     coded = pq.ParquetFile(stream, read_dictionary=leaves, **settings)
     groups, served = [metadata.row_group(at) for at in range(metadata.num_row_groups)], 0
-    _refuse_joined(stream, _end_of_data(groups) + metadata.serialized_size + 8, b"PAR1PAR1")
-    for index, group in enumerate(groups):
+    if not only:
+        _refuse_joined(stream, _end_of_data(groups) + metadata.serialized_size + 8, b"PAR1PAR1")
+    for index, group in enumerate(groups) if only is None else [(only, groups[only])]:
         chunks = [group.column(at) for at in leaves]
         size = sum(chunk.total_uncompressed_size for chunk in chunks) or group.total_byte_size
         # A dictionary can give one long value to every row, so it is not spelt out where it can be held whole.
@@ -62,8 +87,8 @@ def _parquet(stream: Any, name: str, columns: Sequence[str]) -> Iterator[Values]
         for values in _rows(batches, wanted):
             served += 1
             yield values
-    if served != metadata.num_rows:
-        raise EOFError(f"it gives {served:,} rows, but says that it has {metadata.num_rows:,}")
+    if served != (promised := (metadata if only is None else groups[only]).num_rows):
+        raise EOFError(f"it gives {served:,} rows, but says that it has {promised:,}")
 
 
 def _end_of_data(groups: list[Any]) -> int:
@@ -106,7 +131,8 @@ def _wanted(schema: Any, name: str, columns: Sequence[Any]) -> _Wanted:
     def tree(fields: Any) -> dict:
         return {field.name: tree(field.type) if pa.types.is_struct(field.type) else None for field in fields}
 
-    bundled = columns[0].among(tree(schema)) if isinstance(columns[0], Bundle) else None
+    bundle = columns[0]
+    bundled = bundle.among(tree(schema)) if isinstance(bundle, Bundle) else None
     if isinstance(bundled, Problem):
         raise BadRecordError(name, 1, bundled.cause, bundled.remedy)
     columns = list(bundled.values()) if bundled else columns
@@ -118,7 +144,7 @@ def _wanted(schema: Any, name: str, columns: Sequence[Any]) -> _Wanted:
             problem = missing_column(column, tree(schema))
             raise BadRecordError(name, 1, problem.cause, problem.remedy)
         paths.append(path)
-    return _Wanted(paths, bundled)
+    return _Wanted(paths, partial(bundle.finish, bundled) if bundled else None)
 
 
 def _rows_a_batch(rows: int, size: int) -> int:
@@ -135,7 +161,7 @@ def _rows(batches: Iterable[Any], wanted: _Wanted) -> Iterator[Values]:
                 if any(value is _NOT_UTF8 for value in values):
                     yield _NOT_UTF8
                 else:
-                    yield packed(wanted.bundled, _without_nulls(list(values))) if wanted.bundled else values
+                    yield wanted.finish(_without_nulls(list(values))) if wanted.finish else values
 
 
 def _without_nulls(value: Any) -> Any:

@@ -9,17 +9,9 @@ from typing import Any, NamedTuple
 
 from hf_multifile.errors import SKIP_REMEDY, BadRecordError, printable
 from hf_multifile.reading import slicing
+from hf_multifile.reading.bundles import Bundle
 from hf_multifile.reading.parts import Findings, Input, Numbered, Remark, gathered
-from hf_multifile.reading.records import (
-    Bundle,
-    Problem,
-    at_positions,
-    find_column,
-    fold,
-    missing_column,
-    packed,
-    positions,
-)
+from hf_multifile.reading.records import Problem, at_positions, find_column, fold, missing_column, positions
 
 HEADER_LINES = 50  # how far down a header may stand, below titles and empty rows
 # The csv module would end a record at a lone CR (and Python 3.10's refuses NUL), so they pass it in disguise.
@@ -67,7 +59,8 @@ def _records(source: Input, dialects: list[_Dialect]) -> Numbered:
         dialects = [dialect._replace(delimiter=source.options.delimiter or hint[1]) for dialect in dialects]
     if not "".join(head).strip() and len(head) < HEADER_LINES:
         return
-    bundled = _bundled_columns(head, columns[0], dialects, name) if isinstance(columns[0], Bundle) else None
+    bundle: Any = columns[0]
+    bundled = _bundled_columns(head, bundle, dialects, name) if isinstance(bundle, Bundle) else None
     if bundled:
         source = source._replace(columns=(columns := list(bundled.values())))
     places, found = positions(columns), _find_header(head, columns, dialects)
@@ -88,7 +81,7 @@ def _records(source: Input, dialects: list[_Dialect]) -> Numbered:
         if not in_doubt and not isinstance(values, Problem) and any(map(_is_quoted, values)):
             in_doubt = True
             yield _QUOTES_DOUBT
-        yield number, packed(bundled, values) if bundled else values
+        yield number, bundle.finish(bundled, values, are_cells=True) if bundled else values
 
 
 def _lines(stream: Any, name: str, joints: set[int]) -> Iterator[list[str]]:

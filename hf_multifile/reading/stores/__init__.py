@@ -40,7 +40,7 @@ class Stores:
         _guarded(file.path, "cannot be read to its end", fill)
 
     def has_changed(self, file: File, stamp: Stamp) -> bool:
-        if file.listed is None:
+        if file.listed is None or file.dataset is not None:
             return file.stamp() != stamp
         now = _guarded(file.path, "cannot be checked", lambda: self.of(file.path).stamp(file))
         return now != stamp[: len(now)]

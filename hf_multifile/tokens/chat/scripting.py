@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from hf_multifile.options import TrainOn
-from hf_multifile.reading.records import Problem
+from hf_multifile.reading.records import NO_MASK, Problem
 from hf_multifile.tokens.chat import anchors
 from hf_multifile.tokens.chat.answers import Answer, find_answers
 from hf_multifile.tokens.chat.conversation import BadConversation, Completion, Conversation, Message, parse
@@ -15,8 +15,6 @@ from hf_multifile.tokens.chat.direct import DirectRenderer
 from hf_multifile.tokens.chat.template import ChatTemplate, UnknownTurns
 from hf_multifile.tokens.chat.turns import Turns, any_of, learn_turns
 
-NO_MASK = "the scored tokens cannot be established"
-"""It starts the cause of a problem that is the template's, and is never skipped."""
 _NO_MASK_REMEDY = 'Pass another chat_template=, or score every token with train_on="all".'
 QUOTES, LEFT_OPEN, UNWRAPPED = 1, 2, 4  # the flags of a script. The cache stores them
 _TOOLS = [

@@ -1,0 +1,115 @@
+"""`filters=` and `text_template=`. They are data: nothing in them is evaluated, and no attribute is reached."""
+
+import json
+import numbers
+import operator
+import re
+import string
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from hf_multifile.checks import require
+
+_OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "in": lambda value, among: value in among,
+    "not in": lambda value, among: value not in among,
+}
+_FLAG = re.compile(r"\s*(.+?)\s*(==|!=|<=|>=|<|>|=|(?<=\s)not in\s|(?<=\s)in\s)\s*(.*?)\s*", re.DOTALL)
+_RULE = f'conditions such as ("score", ">=", 3) or "score>=3", with one of {", ".join(_OPERATORS)}'
+
+
+class Incomparable(ValueError):
+    """Its argument is the cause."""
+
+
+class Condition(NamedTuple):
+    column: str
+    operator: str
+    value: Any  # a tuple for "in" and "not in"
+
+    def holds(self, value: Any, is_cell: bool) -> bool:
+        """A cell of CSV is text, and is read as whatever it is compared with."""
+        samples = self.value[:1] if self.operator.endswith("in") else (self.value,)
+        if is_cell and samples and isinstance(samples[0], numbers.Number) and value is not None:
+            value = _literal(value.strip().lower()) if value.strip() else None
+        if value is None or value != value or (is_cell and value == ""):
+            return False
+        try:
+            if not samples or _kind(value) is _kind(samples[0]):
+                return _OPERATORS[self.operator](value, self.value)
+        except TypeError:
+            pass
+        raise Incomparable(f'"{self.column}" is {type(value).__name__} {value!r:.40}, not like {samples[0]!r:.40}')
+
+
+Filters = list[list[Condition]]  # a record passes if it meets all conditions of one list
+
+
+def parse_filters(given: Any) -> Filters:
+    given = [given] if isinstance(given, str) or _is_condition(given) else given
+    require(isinstance(given, list | tuple), "filters", f"a list of {_RULE}", given)
+    groups = [given] if all(isinstance(each, str) or _is_condition(each) for each in given) else given
+    require(all(isinstance(group, list | tuple) and group for group in groups), "filters", f"a list of {_RULE}", given)
+    return [list(map(_condition, group)) for group in groups]
+
+
+def passes(filters: Filters, values: Mapping[str, Any], is_cell: bool) -> bool:
+    """Every condition is asked, so that one that cannot be compared is always found."""
+    verdicts = [[each.holds(values.get(each.column), is_cell) for each in group] for group in filters]
+    return any(map(all, verdicts))
+
+
+def parse_template(template: str) -> list[tuple[str, str | None]]:
+    """Each piece of text, and the column after it."""
+    rule = 'a text with column names in braces, such as "{title}: {body}"'
+    try:
+        pieces = list(string.Formatter().parse(template))
+    except ValueError:
+        pieces = []
+    is_plain = all(name != "" and not form and not conversion for _, name, form, conversion in pieces)
+    require(is_plain and any(name for _, name, _, _ in pieces), "text_template", rule, template)
+    return [(text, name) for text, name, _, _ in pieces]
+
+
+def _is_condition(given: Any) -> bool:
+    return (
+        isinstance(given, list | tuple)
+        and len(given) == 3
+        and isinstance(given[1], str)
+        and given[1] in (*_OPERATORS, "=")
+    )
+
+
+def _condition(given: Any) -> Condition:
+    if isinstance(given, str) and (found := _FLAG.fullmatch(given)):
+        column, name, value = found[1], found[2].strip(), _literal(found[3])
+        if name.endswith("in") and not isinstance(value, list):
+            value = [_literal(each.strip()) for each in found[3].strip("[]()").split(",")]
+    else:
+        require(_is_condition(given) and isinstance(given[0], str), "filters", _RULE, given)
+        column, name, value = given
+    is_list = isinstance(value, list | tuple | set | frozenset)
+    values = sorted(value, key=repr) if is_list else [value]
+    fits = is_list == name.endswith("in") and None not in values and len(set(map(_kind, values))) <= 1
+    require(fits, f'the filter on "{column}"', 'given a value, or with "in" a list of values of one kind', value)
+    return Condition(column, "==" if name == "=" else name, tuple(values) if is_list else value)
+
+
+def _literal(text: str) -> Any:
+    """A number, a truth value, a quoted text or a list; else the text itself."""
+    for read in (json.loads, float):
+        try:
+            return read(text.lower() if text in ("True", "False") else text)
+        except (ValueError, RecursionError):
+            continue
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] == "'" else text
+
+
+def _kind(value: Any) -> type:
+    return numbers.Number if isinstance(value, numbers.Number) else str if isinstance(value, str) else type(value)

@@ -1,0 +1,114 @@
+"""The documents of files as strings, with no tokenizer and no cache."""
+
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from hf_multifile.checks import strict
+from hf_multifile.errors import BadRecordError, bad_file, printable
+from hf_multifile.options import (
+    Exclude,
+    FormatName,
+    OnBad,
+    Reader,
+    ReadOptions,
+    SampleBy,
+    Sources,
+    describes,
+    options_from,
+)
+from hf_multifile.reading import shapes, slicing
+from hf_multifile.reading.files import File, member_name
+from hf_multifile.reading.listing import list_files
+from hf_multifile.reading.opening import open_file
+from hf_multifile.reading.parts import Findings, Part, Remark
+from hf_multifile.reading.reader import PartReader
+from hf_multifile.reading.records import NEVER_SKIPPED, UNDECODABLE, require_filter_columns
+from hf_multifile.reading.stores import Stores
+
+logger = logging.getLogger(__name__)
+
+
+@describes(ReadOptions)
+@strict
+def read_documents(
+    data_files: Sources,
+    *,
+    sample_by: SampleBy | None = None,
+    text_column: str = "text",
+    delimiter: str | None = None,
+    file_format: FormatName | None = None,
+    encoding: str = "utf-8",
+    field: str | None = None,
+    exclude: Exclude | None = None,
+    filters: Any = None,
+    text_template: str | None = None,
+    on_bad_record: OnBad = "error",
+    on_bad_file: OnBad = "error",
+    storage_options: Mapping | str | None = None,
+    reader: Reader | None = None,
+    reader_version: Any = None,
+) -> Iterator[str]:
+    """Each document as a string, in order and in bounded memory, as the training of a tokenizer wants them.
+
+    A huge plain file comes in parts that end at line ends, and a tar's members come as they are stored.
+
+    Args:
+        data_files: as for `MultiFileDataset`.
+    """
+    sample_by = sample_by or "document"
+    options = options_from(ReadOptions, locals())
+    return _documents(list_files(data_files, None, options).files, PartReader(options, shapes.document(text_column)))
+
+
+def _documents(files: list[File], reader: PartReader) -> Iterator[str]:
+    options, stores, seen, said = reader.options, Stores(reader.options.storage_options), set[str](), set[str]()
+
+    def say(topic: str, message: str) -> None:
+        if topic not in said:
+            said.add(topic)
+            logger.warning(printable(message))
+
+    for file in files:
+        # A skipped file gives no record at all, so it has to be looked through first.
+        bad = dict(_bad_members(file, reader, stores)) if options.on_bad_file == "skip" else {}
+        for member, cause in bad.items():
+            logger.warning(printable(f"Skipped the bad file {member_name(file.name, member)} ({cause})."))
+        for found in () if "" in bad else _findings(file, reader, stores):
+            name = member_name(file.name, found.member)
+            if any(f"{found.member}::".startswith(f"{member}::") for member in bad):
+                continue
+            if isinstance(found, Remark):
+                if found.kind == "doubt":
+                    say(found.remedy, f"{name} {found.cause}. {found.remedy}")
+                continue
+            records = found.parse()
+            if records.first_bad:
+                line, cause, remedy = records.first_bad
+                if not records.bad or options.on_bad_record == "error" or cause.startswith(NEVER_SKIPPED):
+                    raise (BadRecordError if records.bad else bad_file)(name, found.line + line, cause, remedy)
+                say(name, f"Skipping the bad records of {name}. The first is at line {found.line + line}: {cause}.")
+            seen |= records.filter_columns
+            yield from records.columns[0]
+    require_filter_columns(options.filters, seen)
+
+
+def _findings(file: File, reader: PartReader, stores: Stores) -> Findings:
+    if file.dataset is not None:
+        yield from reader.read_dataset(file)
+        return
+    halt = threading.Event()
+    with open_file(file, stores, halt, reader.reads_in_order(file)) as raw:
+        yield from reader.read(file, raw, slicing.LINE, halt)
+
+
+def _bad_members(file: File, reader: PartReader, stores: Stores) -> Iterator[tuple[str, Any]]:
+    for found in _findings(file, reader, stores):
+        if isinstance(found, Part):
+            records = found.parse()
+            cause = records.first_bad and records.first_bad[1]
+            if cause and (not records.bad or (cause == UNDECODABLE.cause and reader.options.on_bad_record == "error")):
+                yield found.member, cause
+        elif found.kind == "bad file":
+            yield found.member, found.cause
