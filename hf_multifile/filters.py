@@ -1,5 +1,6 @@
 """`filters=` and `text_template=`. They are data: nothing in them is evaluated, and no attribute is reached."""
 
+import functools
 import json
 import numbers
 import operator
@@ -28,6 +29,17 @@ class Incomparable(ValueError):
     """Its argument is the cause."""
 
 
+class _Choices(tuple):
+    """The values of "in", in an order for the cache's keys. There may be very many."""
+
+    @functools.cached_property
+    def _set(self) -> frozenset:
+        return frozenset(self)
+
+    def __contains__(self, value: object) -> bool:
+        return value in self._set
+
+
 class Condition(NamedTuple):
     column: str
     operator: str
@@ -37,7 +49,7 @@ class Condition(NamedTuple):
         """A cell of CSV is text, and is read as whatever it is compared with."""
         samples = self.value[:1] if self.operator.endswith("in") else (self.value,)
         if is_cell and samples and isinstance(samples[0], numbers.Number) and value is not None:
-            value = _literal(value.strip().lower()) if value.strip() else None
+            value = _literal(value.strip().lower(), is_cell=True) if value.strip() else None
         if value is None or value != value or (is_cell and value == ""):
             return False
         try:
@@ -98,12 +110,12 @@ def _condition(given: Any) -> Condition:
     values = sorted(value, key=repr) if is_list else [value]
     fits = is_list == name.endswith("in") and None not in values and len(set(map(_kind, values))) <= 1
     require(fits, f'the filter on "{column}"', 'given a value, or with "in" a list of values of one kind', value)
-    return Condition(column, "==" if name == "=" else name, tuple(values) if is_list else value)
+    return Condition(column, "==" if name == "=" else name, _Choices(values) if is_list else value)
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str, is_cell: bool = False) -> Any:
     """A number, a truth value, a quoted text or a list; else the text itself."""
-    for read in (json.loads, float):
+    for read in (json.loads, float) if is_cell or any(map(str.isdigit, text)) else (json.loads,):  # "nan" is a language
         try:
             return read(text.lower() if text in ("True", "False") else text)
         except (ValueError, RecursionError):

@@ -77,7 +77,8 @@ class Corpus:
         state: dict[str, Any] = self.__dict__ | {"_runner": None, "_locks": {}}
         if self.complete:  # rows need neither, and a tokenizer takes megabytes
             state |= {"tokenizers": [], "reader": None, "recipe": None, "_screen": None}
-            state["listing"] = self.listing._replace(files=[file._replace(dataset=None) for file in self.listing.files])
+            if (file := self.listing.files[0]).dataset is not None:
+                state["listing"] = self.listing._replace(files=[file._replace(dataset=None)])
         return state
 
     @property

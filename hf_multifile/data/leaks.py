@@ -1,6 +1,7 @@
 """Saying so when an evaluation file is also a training file."""
 
 import filecmp
+import itertools
 import logging
 import weakref
 from collections import defaultdict
@@ -19,18 +20,16 @@ _checked: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # for an eval
 
 def warn_of_leaks(train: Any, evaluation: Any) -> None:
     """By path, or by equal bytes. The sides of a split share their files, but not their rows."""
+    train = train.dataset if isinstance(train, RowStream) else train
     for each in evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]:
-        if isinstance(each, Rows) and not table_of(each).is_held_out:
-            for held_out in table_of(each).corpora:
-                for trained in _corpora(train):
-                    if trained not in _checked.setdefault(held_out, weakref.WeakSet()):
-                        _checked[held_out].add(trained)
-                        _compare(trained, held_out)
-
-
-def _corpora(dataset: Any) -> list[Corpus]:
-    dataset = dataset.dataset if isinstance(dataset, RowStream) else dataset
-    return table_of(dataset).corpora if isinstance(dataset, Rows) else []
+        if not (isinstance(train, Rows) and isinstance(each, Rows)) or table_of(each).is_held_out:
+            continue
+        are_picked = table_of(train).picks() and table_of(each).picks()  # the user has divided the rows
+        for trained, held_out in itertools.product(table_of(train).corpora, table_of(each).corpora):
+            checked = _checked.setdefault(held_out, weakref.WeakSet())
+            if trained not in checked and not (are_picked and trained is held_out):
+                checked.add(trained)
+                _compare(trained, held_out)
 
 
 def _compare(trained: Corpus, held_out: Corpus) -> None:

@@ -109,7 +109,7 @@ class Selection(RowTable):
 
     @property
     def is_held_out(self) -> bool:
-        return self.base.is_held_out or any(pick.key()[0] != "head" for pick in self.steps)
+        return self.base.is_held_out or any(pick.key()[0] not in ("head", "select") for pick in self.steps)
 
     def by_file(self) -> list[Counts]:
         return self.base.by_file()

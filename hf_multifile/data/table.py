@@ -85,7 +85,7 @@ class RowTable(Recomputable, abc.ABC):
 
     @property
     def is_held_out(self) -> bool:
-        """Whether it was picked from a larger table, so that others may share its files and none of its rows."""
+        """Whether it is a side of a split, which shares its files with the other and none of its rows."""
         return bool(self.sides)
 
     @abc.abstractmethod

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -66,7 +66,7 @@ class Bundle:
         """A bare list is taken for the first layout's only column, if it has just one."""
         if isinstance(record, Mapping):
             if isinstance(found := self.among(record), Problem):
-                return Problem(found.cause, f"{found.remedy} {SKIP_REMEDY}")
+                return self._lacking(record, Problem(found.cause, f"{found.remedy} {SKIP_REMEDY}"))
             return self.finish(found, pick(record, list(found.values())))
         if isinstance(record, list) and len(self._first) == 1:
             return self.finish(self._first, [record])
@@ -84,8 +84,17 @@ class Bundle:
         if not self.filters:
             return self.texts(record)
         asked = {key[1:]: record.pop(key) for key in found if key.startswith(_FILTERED)}
+        return self._judged(asked, are_cells, lambda: self.texts(record))
+
+    def _lacking(self, record: Mapping, problem: Problem) -> Values:
+        """A record that does not pass the filters need not have the wanted columns."""
+        names = [name for key, name in self.columns.items() if key.startswith(_FILTERED) and find_column(record, name)]
+        values: Any = pick(record, names) if names else []
+        return self._judged(dict(zip(names, values, strict=True)), False, lambda: problem) if self.filters else problem
+
+    def _judged(self, asked: dict[str, Any], are_cells: bool, make_texts: Callable[[], Values]) -> Values:
         try:
-            texts = self.texts(record) if passes(self.filters, asked, are_cells) else ()
+            texts = make_texts() if passes(self.filters or [], asked, are_cells) else ()
         except Incomparable as error:
             return Problem(f"{BAD_FILTER}, because {error}", "Compare it with a value of its own kind.")
         if isinstance(texts, Problem):

@@ -173,3 +173,10 @@ def test_a_dataset_keeps_the_template_that_it_was_made_with():
     dataset, expected = chat(TWO, tokenizer=tokenizer), tokenizer.apply_chat_template(TWO)["input_ids"]
     tokenizer.chat_template = "X" + CHATML
     assert rows(dataset) == [expected]
+
+
+def test_a_control_token_need_not_be_special_to_be_counted():
+    tokenizer = byte_tokenizer((), CHATML + "{# <think> #}")
+    tokenizer.add_tokens([END, "<think>", "word"])
+    dataset = chat(turns("word", "<think>"), turns(END, "b"), tokenizer=tokenizer)
+    assert [dataset.select([row]).report.conversations_quoting_control_tokens for row in (0, 1)] == [0, 1]

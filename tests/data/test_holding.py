@@ -105,9 +105,10 @@ def test_a_leak_is_named_once_by_path_or_content(tok, caplog):
     (message,) = said()
     assert "t/a.txt, copy.txt (equal to t/b.txt)." in message
     trainer = MultiFileTrainer(tiny_model(), arguments(), None, train, {"a": whole("t/a.txt", tok)})
-    trainer.evaluate(whole("copy.txt", tok)), trainer.evaluate(whole("other.txt", tok))
+    trainer.evaluate(whole("copy.txt", tok).select([0])), trainer.evaluate(whole("other.txt", tok))
     assert len(said()) == 2
     MultiFileTrainer(tiny_model(), arguments(), None, *train.train_test_split(0.4).values())
+    MultiFileTrainer(tiny_model(), arguments(), None, train.select([0]), train.select([1]))
     assert not said()
 
 

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 from helpers import documents, jsonl, pieces, rows, text, write
+from servers import WebServer
 
 from hf_multifile import DataArguments, MultiFileDataset
 
@@ -102,3 +103,18 @@ def test_the_flags(tok):
     )
     with pytest.raises(ValueError, match="--take_tokens must be one number, or one for each of the 2"):
         DataArguments(**flags, take_tokens=[1, 2, 3]).build(tok)
+
+
+def test_of_a_large_remote_parquet_file_only_some_row_groups_are_downloaded(tok, monkeypatch):
+    monkeypatch.setattr("hf_multifile.reading.slicing.PART_BYTES", 1 << 20)
+    texts = [text(ids) for ids in documents(6000, 400, shortest=300)]
+    pq.write_table(pa.table({"text": texts}), "a.parquet", row_group_size=300, compression="none")
+    with WebServer().running() as server:
+        server.files = {"a.parquet": Path("a.parquet").read_bytes()}
+        dataset = MultiFileDataset(
+            f"{server.url}/a.parquet", tok, 400, chunking="split", take_tokens=300_000, num_proc=1
+        )
+        lines = [dataset.locate(row)[0].line for row in range(len(dataset))]
+        used, group = len({(line - 1) // 300 for line in lines}), len(server.files["a.parquet"]) / 20
+        assert used == 3 and server.sent < (1.5 * used + 1) * group
+    assert [text(row[:-1]) for row in rows(dataset)[:9]] == [texts[line - 1] for line in lines[:9]]

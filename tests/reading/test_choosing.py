@@ -92,7 +92,7 @@ SOURCES = {
 }
 FILTERS = [
     ([("score", ">=", 3)], lambda score, lang: score >= 3),
-    (["score != 3", "meta.lang==ed"], lambda score, lang: score != 3 and lang == "ed"),
+    (["score != 3", "meta.lang==ed", "meta.lang != nan"], lambda score, lang: score != 3 and lang == "ed"),
     (
         [[("score", "<", 2)], [("score", "in", {4, 2.5}), ("meta.lang", "not in", ["ed"])]],
         lambda score, lang: score < 2 or (score in (4, 2.5) and lang != "ed"),
@@ -213,3 +213,11 @@ def test_documents_train_a_tokenizer(tiny_pieces, caplog):
     tokenizer = real_tokenizer(GPT2).train_new_from_iterator(read_documents("c/a.txt"), 300)
     assert tokenizer.tokenize("zyxxy") == ["zyxxy"]
     assert MultiFileDataset("c/a.txt", tokenizer, 8).report.tokens == len(tokenizer(long)["input_ids"])
+
+
+def test_only_a_record_that_passes_needs_its_text(tok):
+    save([{"kind": "header"}, {}, {"kind": "page", "text": "5"}, {"kind": "page"}])
+    with pytest.raises(BadRecordError, match='line 4: it has no "text"'):
+        len(lines("chat.jsonl", tok, filters=["kind==page"]))
+    report = lines("chat.jsonl", tok, filters=["kind in page,book"], on_bad_record="skip").report
+    assert (report.documents, report.records_filtered, report.records_skipped) == (1, 2, 1)

@@ -54,7 +54,7 @@ class Scripter:
         self.tokenizer, self.template, self.train_on = tokenizer, template, train_on
         added = tokenizer.added_tokens_decoder.values()
         self._special = [token.content for token in added if token.special]
-        quotable = [token.content for token in added if template.sanitizes and token.content.strip()] or self._special
+        quotable = [token.content for token in added if token.special or template.controls(token.content)]
         self._quote = any_of(orjson.dumps(token)[1:-1].decode() for token in quotable)
         self._direct = DirectRenderer(tokenizer, template)
         self._turns: dict[bool, Turns | UnknownTurns] = {}

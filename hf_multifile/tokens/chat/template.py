@@ -44,6 +44,11 @@ class ChatTemplate:
             raise UnknownTurns("the tokenizer has no chat template")
         return self._texts[has_tools or bool(self.variables.get("tools"))]
 
+    def controls(self, token: str) -> bool:
+        """Whether an added token that is not special is one of its control tokens. Messages may hold some by right."""
+        is_for_messages = "think" in token.lower() or "tool" in token.lower()
+        return bool(token.strip() and (self.sanitizes or (not is_for_messages and token in "".join(self._texts))))
+
     def key(self, tokenizer: Any) -> tuple:
         """All that decides a render. Releases of transformers differ in the messages that they hand a template."""
         probe = [{"role": "assistant", "content": "a", "reasoning": "b", "thinking": "c"}]
