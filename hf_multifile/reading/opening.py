@@ -18,7 +18,7 @@ def open_file(file: File, stores: Stores, halt: threading.Event, in_order: bool 
         return open(file.path, "rb")
     size = file.listed[0]
     if size > slicing.PART_BYTES and file.has_ranges:
-        ahead = slicing.PART_BYTES if in_order else slicing.PART_BYTES // 512
+        ahead = slicing.PART_BYTES if in_order else slicing.PART_BYTES // 512 + 1
         return io.BufferedReader(_Ranges(file, stores, halt), ahead)
     copy: Any = io.BytesIO() if 0 < size <= slicing.PART_BYTES else tempfile.TemporaryFile()  # noqa: SIM115
     stores.download(file, 0, None, copy, halt)

@@ -17,7 +17,7 @@ _MAGIC = re.compile(r"[*?[]")
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-def match(pattern: str, left: list[str], is_excluded: Callable[[str], bool]) -> Matches:
+def match(pattern: str, left: list[str], is_excluded: Callable[[str], bool] = lambda path: False) -> Matches:
     """Folders that are passed over go to `left`. An excluded one is not entered."""
     root, steps = pattern, list[str]()
     while _MAGIC.search(root) and not os.path.lexists(root):

@@ -65,7 +65,7 @@ def test_a_long_document_is_taken_whole(tok, tiny_pieces):
 
 def test_skipped_files_and_filtered_records_do_not_count(tok, tiny_pieces):
     write("good.jsonl", "".join(json.dumps({"text": text(ids), "n": len(ids)}) + "\n" for ids in CORPUS))
-    write("bad.jsonl", b'{"text": "5 5", "n": 0}\n' * 900 + b'{"text": "\xff", "n": 0}\n' * 90)
+    write("bad.jsonl", (b'{"text": "5 5", "n": 0}\n' * 9 + b'{"text": "\xff", "n": 0}\n') * 90)
     for _ in ("cold", "warm"):
         found = rows(take("*.jsonl", tok, 1000, on_bad_file="skip", filters=["n<9"]))
         assert sum(map(len, found)) >= 1000 and all(ids in CORPUS and len(ids) < 9 for ids in found)

@@ -70,7 +70,7 @@ class Scripter:
 
     def sanitized_ids(self, record: str) -> list[int]:
         """With the control tokens that it quotes spelt out as text."""
-        messages, tools, _ = _parsed(record)
+        messages, tools = _parsed(record)[:2]
         settings = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
         return self.template.render(self.tokenizer, [messages], tools, **settings)[0]
 
