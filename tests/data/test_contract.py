@@ -147,7 +147,10 @@ def test_it_pickles(dataset):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_pickle_holds_no_tokens_rows_or_tokenizer(kind):
+def test_a_pickle_holds_no_tokens_rows_or_tokenizer(kind, monkeypatch):
+    # Otherwise a hash of the temporary path now and then parts the two larger files, which then take a run each.
+    monkeypatch.setattr("hf_multifile.cache.tasks._MIN_WEIGHT", -(1 << 30))
+
     def sizes(copies):
         dataset = make(kind, copies)
         views = [dataset, dataset.train_test_split(0.3)["train"], dataset.select(range(2, len(dataset)))]
