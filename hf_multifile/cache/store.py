@@ -41,17 +41,15 @@ class Store:
         return {
             "bad records": sum(bad.records for bad in self.whole.bad),
             "pairs with a blank side": self.whole.blank,
-            "lines above a header": sum(remark.amount for remark in self.whole.remarks if remark.kind == "titles"),
+            "lines above a header": sum(remark.amount for remark in self.remarks("titles")),
         }
 
     def cut(self, tokens: int) -> None:
         """Keep the documents up to the first that reaches this many tokens."""
         for index, run in enumerate(self.runs):
             if run.tokens >= tokens and not run.open:
-                piece = self.open(run)
-                entries = int(np.searchsorted(np.cumsum(self.sizes(run, piece)), tokens)) + 1
-                self.runs[index:] = [piece.run(run.first, run.first + entries, run.continued, False)]
-                self.run_starts[index + 1 :] = [total := self.run_starts[index] + entries]
+                self.runs[index:] = [self._head(run, tokens)]
+                self.run_starts[index + 1 :] = [total := self.run_starts[index] + self.runs[index].entries]
                 last, origins = bisect.bisect_left(self._origin_starts, total) - 1, self.whole.origins
                 origins[last:] = [origins[last]._replace(entries=total - self._origin_starts[last])]
                 self._origin_starts[last + 1 :] = [total]
@@ -64,15 +62,14 @@ class Store:
     @property
     def files_skipped(self) -> dict[str, str]:
         """Each one's name, and the cause."""
-        bad = (remark for remark in self.whole.remarks if remark.kind == "bad file")
         return {
             self.name(each.file, each.member): f"line {each.line}: {each.cause}" if each.line else f"it {each.cause}"
-            for each in bad
+            for each in self.remarks("bad file")
         }
 
     @property
     def members_left_out(self) -> list[str]:
-        return [self.name(remark.file, remark.member) for remark in self.whole.remarks if remark.kind == "left out"]
+        return [self.name(remark.file, remark.member) for remark in self.remarks("left out")]
 
     @property
     def tokens(self) -> int:
@@ -92,10 +89,7 @@ class Store:
         for run in self.runs:
             if tokens <= 0:
                 break
-            if run.tokens > tokens:
-                piece = self.open(run)
-                entries = int(np.searchsorted(np.cumsum(self.sizes(run, piece)), tokens)) + 1
-                run = piece.run(run.first, run.first + entries, run.continued, run.open)
+            run = self._head(run, tokens) if run.tokens > tokens else run
             sums.append((run.checksum, run.tokens))
             tokens -= run.tokens
         return combine(sums)
@@ -119,3 +113,9 @@ class Store:
         origin = self.whole.origins[bisect.bisect_right(self._origin_starts, entry) - 1]
         # Only a whole file is stored in fragments, and that document starts at the top.
         return Location(self.name(origin.file, origin.member), 1 if run.continued else origin.line + line)
+
+    def _head(self, run: Run, tokens: int) -> Run:
+        """Its entries up to the first that reaches this many tokens."""
+        piece = self.open(run)
+        entries = int(np.searchsorted(np.cumsum(self.sizes(run, piece)), tokens)) + 1
+        return piece.run(run.first, run.first + entries, run.continued, run.open)

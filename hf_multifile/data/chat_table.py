@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import logging
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +12,14 @@ from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.schema import Run
 from hf_multifile.cache.store import Location, Store
 from hf_multifile.data.chunkings.pack import best_fit
-from hf_multifile.data.holding import DocumentSide, choose, records_on
-from hf_multifile.data.layout import Frame, Layout
+from hf_multifile.data.holding import DocumentSide
+from hf_multifile.data.record_table import RecordTable
 from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.row_formats.causal import Causal
 from hf_multifile.data.row_formats.chat import chat_item
 from hf_multifile.data.row_formats.packed import Packed
-from hf_multifile.data.spans import count_up
-from hf_multifile.data.table import Account, RowTable, call_text, finish_text
-from hf_multifile.data.tally import Counts, tally
+from hf_multifile.data.spans import count_up, members_of
+from hf_multifile.data.table import Account, RowTable, call_text
 from hf_multifile.errors import BadRecordError
 from hf_multifile.options import ChatOptions
 from hf_multifile.tokens.chat.scripting import LEFT_OPEN, QUOTES
@@ -36,8 +35,10 @@ class _Counts(NamedTuple):
     flags: np.ndarray
 
 
-class ChatTable(RowTable):
+class ChatTable(RecordTable):
     """Its rows have the form of causal or packed ones, so they share those collators and mix with plain text."""
+
+    has_masks = True
 
     def __init__(self, corpus: Corpus, max_length: int, options: ChatOptions) -> None:
         self.corpus, self.longest, self.options = corpus, max_length, options
@@ -55,7 +56,7 @@ class ChatTable(RowTable):
         return lengths if rows is None else lengths[rows]
 
     def item(self, row: int) -> Item:
-        conversations, layout = [], self._layout
+        conversations, layout = [], self.layout
         for member in self._members(row):
             start, middle, stop = map(layout.start_of, range(2 * member, 2 * member + 3))
             conversations.append((layout.read(start, min(middle, start + self.longest)), layout.read(middle + 1, stop)))
@@ -66,13 +67,11 @@ class ChatTable(RowTable):
 
     def account(self, rows: np.ndarray | None) -> Account:
         members, bounds = self._rows
-        if rows is not None:
-            sizes = np.diff(bounds)[rows]
-            members = members[np.repeat(bounds[rows], sizes) + count_up(sizes)]
+        members = members if rows is None else members[members_of(bounds, rows)]
         tokens, scored, flags = (each[members] for each in self._counts)
         served, documents = (
             int(np.minimum(tokens, self.longest).sum()),
-            int(self._mine.sum()) if rows is None else len(tokens),
+            int(self.mine.sum()) if rows is None else len(tokens),
         )
         account = Account(documents, served, 0, 0, {"truncated": int(tokens.sum()) - served})
         return account._replace(scored=int(scored.sum()), quoting=int(np.count_nonzero(flags & QUOTES)))
@@ -90,10 +89,6 @@ class ChatTable(RowTable):
     def describe(self, name: str) -> str:
         return call_text(name, self, f"max_length={self.longest}", self.options)
 
-    def by_file(self) -> list[Counts]:
-        store = self._layout.store
-        return [tally(store, partial(choose(store, self.sides, 2).of, store) if self.sides else None, 2, masks=True)]
-
     def on_side(self, side: DocumentSide) -> RowTable:
         table = copy.copy(self)
         table.sides, table._warned = (*self.sides, side), False
@@ -101,24 +96,13 @@ class ChatTable(RowTable):
             table.options = dataclasses.replace(self.options, too_long="truncate")
         return table
 
-    @cached_property
-    def _mine(self) -> np.ndarray:
-        return records_on(self._layout.store, self.sides)
-
     def _members(self, row: int) -> list[int]:
         members, bounds = self._rows
         return members[bounds[row] : bounds[row + 1]].tolist()
 
     @cached_property
-    def _layout(self) -> Layout:
-        finish_text(self.corpus)
-        layout = Layout(self.corpus.store, Frame(), 0)
-        layout.extend()
-        return layout
-
-    @cached_property
     def _counts(self) -> _Counts:
-        store = self._layout.store
+        store = self.layout.store
         return _Counts(
             *map(np.concatenate, zip(*(_count(store, run, self.longest) for run in store.runs), strict=True))
         )
@@ -126,27 +110,27 @@ class ChatTable(RowTable):
     @cached_property
     def _left_out(self) -> tuple[Any, Any]:
         """Which conversations are dropped as too long, and which for having nothing to score."""
-        long = (self._counts.tokens > self.longest) & self._mine
+        long = (self._counts.tokens > self.longest) & self.mine
         if self.options.too_long == "error" and long.any():
             first = int(long.argmax())
             cause = f"the conversation has {self._counts.tokens[first]:,} tokens, over max_length={self.longest:,}"
             remedy = 'Raise max_length, or pass too_long="drop" or "truncate".'
             raise BadRecordError(*self.corpus.store.locate(2 * first), cause, remedy)
         long &= self.options.too_long == "drop"
-        return long, (self._counts.scored == 0) & ~long & self._mine
+        return long, (self._counts.scored == 0) & ~long & self.mine
 
     @cached_property
     def _rows(self) -> tuple[np.ndarray, np.ndarray]:
         """The conversations row by row, and where each row starts among them."""
         long, void = self._left_out
-        kept = np.flatnonzero(self._mine & ~(long | void))
+        kept = np.flatnonzero(self.mine & ~(long | void))
         losses = f"{long.sum():,} are over max_length={self.longest:,} and {void.sum():,} have nothing to score"
         if not len(kept):
             raise ValueError(f'No conversation is left: {losses}. An answer is a message of the role "assistant".')
         if not self._warned:
             self._warned = True
             if long.any() or void.any():
-                logger.warning(f"Of {self._mine.sum():,} conversations, {losses}. They are dropped.")
+                logger.warning(f"Of {self.mine.sum():,} conversations, {losses}. They are dropped.")
             if left_open := np.count_nonzero(self._counts.flags[kept] & LEFT_OPEN):
                 logger.warning(
                     f"The template leaves the last turn of {left_open:,} conversation(s) open. It is scored to its "

@@ -52,14 +52,6 @@ def choose(store: Store, sides: tuple[DocumentSide, ...], width: int = 1) -> Cho
     return Chosen(bits, documents, tokens)
 
 
-def records_on(store: Store, sides: tuple[DocumentSide, ...]) -> np.ndarray:
-    """For each record of two entries, whether these splits leave it."""
-    if not sides:
-        return np.ones(store.documents // 2, bool)
-    chosen = choose(store, sides, 2)
-    return np.concatenate([chosen.of(store, index)[::2] for index in range(len(store.runs))])
-
-
 def _hashes(store: Store) -> Iterator[np.ndarray]:
     """For each run, a polynomial of each entry's document. It does not depend on where that was cut into fragments."""
     total = length = fragments = 0

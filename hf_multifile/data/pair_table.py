@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 import logging
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,18 @@ import torch
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import require
-from hf_multifile.data.holding import DocumentSide, choose, records_on
-from hf_multifile.data.layout import Frame, Layout
+from hf_multifile.data.holding import DocumentSide
+from hf_multifile.data.record_table import RecordTable
 from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.row_formats.pair import Pair
-from hf_multifile.data.table import Account, RowTable, call_text, finish_text
-from hf_multifile.data.tally import Counts, tally
+from hf_multifile.data.table import Account, RowTable, call_text
 from hf_multifile.errors import BadRecordError
 from hf_multifile.options import CollatorOptions, PairOptions
 
 logger = logging.getLogger(__name__)
 
 
-class PairTable(RowTable):
+class PairTable(RecordTable):
     def __init__(self, corpus: Corpus, limits: tuple[int, int], options: PairOptions) -> None:
         """`limits` are the longest source and the longest target."""
         self.corpus, self.limits, self.longest, self.options = corpus, limits, max(limits), options
@@ -42,9 +41,9 @@ class PairTable(RowTable):
         for side, extra in enumerate(self._specials.tolist()):
             specials, (start, stop) = (
                 self.corpus.specials[side],
-                self._layout.documents.offsets[entry + side :][:2].tolist(),
+                self.layout.documents.offsets[entry + side :][:2].tolist(),
             )
-            ids = self._layout.read(start, min(stop, start + self.limits[side] - extra))
+            ids = self.layout.read(start, min(stop, start + self.limits[side] - extra))
             wrapped = np.concatenate([specials.prefix, ids, specials.suffix]).astype(np.int64)
             item["labels" if side else "input_ids"] = torch.from_numpy(wrapped)
         return item
@@ -55,7 +54,7 @@ class PairTable(RowTable):
     def account(self, rows: np.ndarray | None) -> Account:
         sizes = self._sizes_of(rows)
         served = int(np.minimum(sizes, self._limits - self._specials).sum())
-        documents, added = int(self._mine.sum()) if rows is None else len(rows), len(sizes) * int(self._specials.sum())
+        documents, added = int(self.mine.sum()) if rows is None else len(rows), len(sizes) * int(self._specials.sum())
         return Account(documents, served, added, 0, {"truncated": sizes.sum() - served})
 
     def leftovers(self) -> dict[str, int]:
@@ -77,20 +76,16 @@ class PairTable(RowTable):
         collator = super().collator(options)
         return dataclasses.replace(collator, limits=self.limits) if options.pad_to_max_length else collator
 
-    def by_file(self) -> list[Counts]:
-        store = self._layout.store
-        return [tally(store, partial(choose(store, self.sides, 2).of, store) if self.sides else None, width=2)]
-
     def on_side(self, side: DocumentSide) -> RowTable:
         table = self._keeping_all() if side.side == "test" else copy.copy(self)
         table.sides = (*self.sides, side)
         return table
 
     def for_evaluation(self) -> RowTable:
-        if self.size == self._mine.sum():
+        if self.size == self.mine.sum():
             return self
         logger.warning(
-            f"Evaluation keeps the {self._mine.sum() - self.size:,} pair(s) that this dataset drops for their length, "
+            f"Evaluation keeps the {self.mine.sum() - self.size:,} pair(s) that this dataset drops for their length, "
             f"truncated to {self._limit_text}. Its predictions have a row for each of them too."
         )
         return self._keeping_all()
@@ -109,24 +104,13 @@ class PairTable(RowTable):
         source, target = self.limits
         return f"max_length={source}" + (f", max_target_length={target}" if target != source else "")
 
-    @cached_property
-    def _mine(self) -> np.ndarray:
-        return records_on(self._layout.store, self.sides)
-
     def _sizes_of(self, rows: np.ndarray | None) -> np.ndarray:
         return self._sizes[self._kept if rows is None else self._kept[rows]]
 
     @cached_property
-    def _layout(self) -> Layout:
-        finish_text(self.corpus)
-        layout = Layout(self.corpus.store, Frame(), 0)
-        layout.extend()
-        return layout
-
-    @cached_property
     def _sizes(self) -> np.ndarray:
         """Each pair's own tokens, in two columns, or in one for sources alone."""
-        sizes = self._layout.documents.sizes.reshape(-1, 2)
+        sizes = self.layout.documents.sizes.reshape(-1, 2)
         if not sizes[:, 1].any():
             return sizes[:, :1]
         if not sizes[:, 1].all():
@@ -149,8 +133,8 @@ class PairTable(RowTable):
     @cached_property
     def _left_out(self) -> tuple[Any, Any]:
         """Which pairs are dropped as too short, and which as too long."""
-        short = (self._sizes < self.options.min_tokens).any(axis=1) & self._mine
-        long = (self._sizes + self._specials > self._limits).any(axis=1) & ~short & self._mine
+        short = (self._sizes < self.options.min_tokens).any(axis=1) & self.mine
+        long = (self._sizes + self._specials > self._limits).any(axis=1) & ~short & self.mine
         if self.options.too_long == "error" and long.any():
             pair = int(long.argmax())
             sizes = self._sizes[pair] + self._specials
@@ -162,7 +146,7 @@ class PairTable(RowTable):
     @cached_property
     def _kept(self) -> np.ndarray:
         short, long = self._left_out
-        kept = np.flatnonzero(self._mine & ~(short | long))
+        kept = np.flatnonzero(self.mine & ~(short | long))
         if not len(kept):
             raise ValueError(
                 f"No pair is left: {short.sum():,} are under min_tokens={self.options.min_tokens} and "

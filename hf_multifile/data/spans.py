@@ -26,8 +26,7 @@ class Spans(NamedTuple):
     def take(self, rows: np.ndarray) -> "Spans":
         bounds = None
         if self.bounds is not None:
-            counts = np.diff(self.bounds)[rows]
-            rows, bounds = np.repeat(self.bounds[rows], counts) + count_up(counts), np.append(0, np.cumsum(counts))
+            rows, bounds = members_of(self.bounds, rows), np.append(0, np.cumsum(np.diff(self.bounds)[rows]))
         return Spans(self.starts[rows], self.stops[rows], self.context[rows], bounds)
 
     def lengths(self) -> np.ndarray:
@@ -38,6 +37,12 @@ class Spans(NamedTuple):
 def count_up(counts: np.ndarray) -> np.ndarray:
     """0 to n - 1 for each count n, in a row."""
     return np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+
+
+def members_of(bounds: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """bounds[r] to bounds[r + 1] - 1 for each of these rows, in a row."""
+    counts = bounds[rows + 1] - bounds[rows]
+    return np.repeat(bounds[rows], counts) + count_up(counts)
 
 
 def windows(starts: np.ndarray, stops: np.ndarray, width: int, overlap: int) -> Spans:
