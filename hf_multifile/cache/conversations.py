@@ -20,7 +20,7 @@ from hf_multifile.tokens.chat.edges import EdgeFinder
 from hf_multifile.tokens.chat.scripting import QUOTES, UNWRAPPED, Script, Scripter
 from hf_multifile.tokens.chat.template import ChatTemplate
 from hf_multifile.tokens.definition import Definition, Specials
-from hf_multifile.tokens.forking import ForkedPool
+from hf_multifile.tokens.forking import ForkedPool, can_fork
 from hf_multifile.tokens.ragged import Ragged
 
 _MASK_VERSION = 1  # it stands in the cache's keys, so it changes whenever a mask would
@@ -88,8 +88,8 @@ class ChatPieceMaker(PieceMaker):
 
     def _scripts(self, records: list[str]) -> list[Script | Problem]:
         chunks = [records[start : start + _CHUNK] for start in range(0, len(records), _CHUNK)]
-        if self.pool.size > 1 and len(chunks) > 2:
-            results = self.pool.map(chunks)
+        if self.workers > 1 and can_fork() and len(chunks) > 2:
+            results = self.pool.map(Scripter.__call__, chunks)
             super().warm_up()
             return list(itertools.chain.from_iterable(results))
         scripts: list[Script | Problem] = []

@@ -32,13 +32,13 @@ from hf_multifile.cache.tasks import Snapshot
 from hf_multifile.cache.tokenizing import Recipe
 from hf_multifile.cache.upgrading import upgrade
 from hf_multifile.cache.worker import Worker
+from hf_multifile.cores import own_cores
 from hf_multifile.errors import BadRecordError
 from hf_multifile.hashing import digest
 from hf_multifile.options import CacheOptions
 from hf_multifile.reading.listing import Listing
 from hf_multifile.reading.reader import PartReader
 from hf_multifile.tokens.definition import Definition, Specials, in_languages, languages_of
-from hf_multifile.tokens.engines.base import cores
 
 logger = logging.getLogger(__name__)
 
@@ -210,7 +210,7 @@ class Corpus:
         self._end()
 
     def _worker(self, sides: list[Definition]) -> Worker:
-        return Worker(self.store.cache, self.reader, self.recipe.maker(sides, self.options.num_proc or cores()))
+        return Worker(self.store.cache, self.reader, self.recipe.maker(sides, self.options.num_proc or own_cores()))
 
     def _running(self) -> Runner | None:
         runner = self._runner

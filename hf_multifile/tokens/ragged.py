@@ -33,13 +33,15 @@ def take(ragged: Ragged, rows: np.ndarray) -> Ragged:
     return ids[index], wanted
 
 
-def replace(ragged: Ragged, rows: dict[int, list[int]]) -> Ragged:
+def put(ragged: Ragged, rows: np.ndarray, others: Ragged) -> Ragged:
     """With other ids in some of its rows."""
-    if not rows:
-        return ragged
     order = np.arange(len(ragged[1]))
-    order[list(rows)] = len(order) + np.arange(len(rows))
-    return take(join([ragged, flatten(list(rows.values()))]), order)
+    order[rows] = len(order) + np.arange(len(rows))
+    return take(join([ragged, others]), order)
+
+
+def replace(ragged: Ragged, rows: dict[int, list[int]]) -> Ragged:
+    return put(ragged, np.array(list(rows)), flatten(list(rows.values()))) if rows else ragged
 
 
 def equal(first: Ragged, second: Ragged) -> bool:

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from hf_multifile.tokens.definition import AWKWARD
 from hf_multifile.tokens.engines.base import Engine
 from hf_multifile.tokens.engines.bpe import Fastokens
+from hf_multifile.tokens.engines.metaspace import Metaspace
 from hf_multifile.tokens.engines.reference import Reference
 from hf_multifile.tokens.engines.words import Words
 from hf_multifile.tokens.ragged import equal
 
-ENGINES: tuple[Callable[[Reference], Engine], ...] = (Words, Fastokens)
+ENGINES: tuple[Callable[[Reference], Engine], ...] = (Words, Metaspace, Fastokens)
 
 
 def choose_engine(reference: Reference) -> Engine:

@@ -1,8 +1,8 @@
 """What every engine can do."""
 
 import abc
-import os
 from collections.abc import Callable
+from typing import Any
 
 from hf_multifile.tokens.ragged import Ragged
 
@@ -25,5 +25,8 @@ class Engine(abc.ABC):
     def close(self) -> None: ...
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def stages(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Those of a normalizer or pre-tokenizer, as the tokenizers library writes it."""
+    if step and step["type"] == "Sequence":
+        return [inner for outer in step.get("normalizers") or step.get("pretokenizers", ()) for inner in stages(outer)]
+    return [step] if step else []

@@ -8,28 +8,26 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
 
 import fastokens
 import numpy as np
 import orjson
 
-from hf_multifile.tokens.definition import Backend
-from hf_multifile.tokens.engines.base import Engine, cores
+from hf_multifile.tokens.engines.base import Engine
 from hf_multifile.tokens.engines.reference import Reference
 from hf_multifile.tokens.ragged import Ragged, narrow
 
 _POOL_SIZE = "FASTOKENS_BPE_THREADS"
-_MAX_THREADS = 16
 LIFETIME = 32  # batches for each thread; twice as many take an eighth more memory
 
 
-def load(backend: Backend) -> fastokens.Tokenizer:
+def load(steps: dict[str, Any], model: dict[str, Any]) -> fastokens.Tokenizer:
     """Raises ValueError if fastokens does not take this tokenizer."""
-    model = orjson.loads(backend.model)
     merges = [" ".join(pair) for pair in model.get("merges", ())]
     if merges and "".join(merges).count(" ") == len(merges):  # as "a b" they load faster than as ["a", "b"]
         model["merges"] = merges
-    return fastokens.Tokenizer.from_json_str(orjson.dumps(backend.steps | {"model": model}).decode())
+    return fastokens.Tokenizer.from_json_str(orjson.dumps(steps | {"model": model}).decode())
 
 
 class Fastokens(Engine):
@@ -39,14 +37,19 @@ class Fastokens(Engine):
     batch_chars = 512 << 10
 
     def __init__(self, reference: Reference) -> None:
-        self.backend = load(reference.backend)
+        steps, model = reference.backend.steps, orjson.loads(reference.backend.model)
+        self.backend = load(self.adapted(steps, model), model)
         self.split_special_tokens = reference.definition.tokenizer.split_special_tokens
-        self.size = min(cores(), _MAX_THREADS)
+        self.size = reference.workers
         self.threads, self.batches, self.lock = ThreadPoolExecutor(self.size), 0, threading.Lock()
         if _POOL_SIZE not in os.environ:  # a process reads it once, at its first batch; child processes need not see it
             os.environ[_POOL_SIZE] = "1"
             self.encode(["", ""])
             os.environ.pop(_POOL_SIZE, None)
+
+    def adapted(self, steps: dict[str, Any], model: dict[str, Any]) -> dict[str, Any]:
+        """The steps before the model, as fastokens is given them."""
+        return steps
 
     def encode(self, texts: list[str]) -> Ragged:
         ids, offsets = self.backend.encode_batch_flat(texts, False, self.split_special_tokens)

@@ -1,9 +1,10 @@
-"""An engine for WordPiece and Unigram that asks the tokenizer once for each distinct word.
+"""An engine for WordPiece and Unigram that encodes each distinct word once.
 
 These tokenizers split at whitespace before anything else matters, so a text's ids are its words' ids in a row.
-Every id still comes from the tokenizer, so there is no second implementation to get a code point wrong.
+`Subwords` encodes the words of which it is certain, and the tokenizer the others.
 """
 
+import contextlib
 import re
 import string
 from typing import Any
@@ -12,20 +13,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from hf_multifile.tokens.engines.base import Engine
+from hf_multifile.tokens.engines.base import Engine, stages
 from hf_multifile.tokens.engines.reference import Reference
-from hf_multifile.tokens.ragged import Ragged, join, take
+from hf_multifile.tokens.engines.subwords import Subwords
+from hf_multifile.tokens.ragged import Ragged, flatten, join, narrow, put, take
 
 _WORDWISE = {"BertNormalizer", "Precompiled", "NFC", "NFD", "NFKC", "NFKD", "Lowercase", "StripAccents"}
 _LETTER, _SPACE, _ALONE = range(3)
 _WORDS_PER_TEXT = 256
 _WORDS_PER_CALL = 128 * _WORDS_PER_TEXT
-
-
-def _stages(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    if stage and stage["type"] == "Sequence":
-        return [inner for outer in stage[key] for inner in _stages(outer, key)]
-    return [stage] if stage else []
 
 
 class Words(Engine):
@@ -36,8 +32,8 @@ class Words(Engine):
 
     def __init__(self, reference: Reference) -> None:
         steps = reference.backend.steps
-        normalizers = {stage["type"] for stage in _stages(steps["normalizer"], "normalizers")}
-        splitters = _stages(steps["pre_tokenizer"], "pretokenizers")
+        normalizers = {stage["type"] for stage in stages(steps["normalizer"])}
+        splitters = stages(steps["pre_tokenizer"])
         kinds = [(stage["type"], stage.get("prepend_scheme")) for stage in splitters]
         bert, spaces = [("BertPreTokenizer", None)], [("WhitespaceSplit", None)]
         added = steps["added_tokens"]
@@ -58,6 +54,9 @@ class Words(Engine):
         self.classes[list(b" \t\n")] = _SPACE
         if kinds == bert and normalizers <= {"BertNormalizer"} and len(literal) == len(added):
             self.classes[list(string.punctuation.encode())] = _ALONE
+        self.subwords: Subwords | None = None
+        with contextlib.suppress(ValueError):
+            self.subwords = Subwords(reference, splitters[-1].get("replacement", ""))
 
     def encode(self, texts: list[str]) -> Ragged:
         array = pa.array(texts, pa.large_string())
@@ -65,19 +64,13 @@ class Words(Engine):
         doubtful = pc.match_substring_regex(array, self.added).to_numpy(zero_copy_only=False)
         words, firsts = self._split(pc.if_else(pa.array(doubtful), "", array) if doubtful.any() else array)
         coded = words.dictionary_encode()
-        distinct, index = coded.dictionary.to_pylist(), coded.indices.to_numpy()
-        known = self._encode_words(distinct)
-        if self.by_grapheme:
-            unsteady = self._depend_on_spaces(distinct, known)[index]
-            doubtful[np.searchsorted(firsts, np.flatnonzero(unsteady), "right") - 1] = True
-        ids, sizes = take(known, index)
+        index = coded.indices.to_numpy()
+        known, unsteady = self._encode_distinct(coded.dictionary)
+        if unsteady.any():
+            doubtful[np.searchsorted(firsts, np.flatnonzero(unsteady[index]), "right") - 1] = True
+        ids, sizes = take((narrow(known[0]), known[1]), index)
         result = ids, np.diff(np.concatenate([[0], np.cumsum(sizes)])[firsts])
-        if not doubtful.any():
-            return result
-        rows, redo = np.arange(len(texts)), np.flatnonzero(doubtful)
-        rows[redo] = len(texts) + np.arange(len(redo))
-        groups = np.split(redo, np.flatnonzero(np.diff(np.cumsum([len(texts[at]) for at in redo]) >> 20)) + 1)
-        return take(join([result, *(self.reference.encode([texts[at] for at in group]) for group in groups)]), rows)
+        return self.reference.redo(result, texts, np.flatnonzero(doubtful))
 
     def close(self) -> None:
         """It holds nothing of its own."""
@@ -95,6 +88,20 @@ class Words(Engine):
         bounds = np.append(np.flatnonzero(begins[solid]), len(letters))
         words = pa.LargeStringArray.from_buffers(len(bounds) - 1, pa.py_buffer(bounds), pa.py_buffer(letters))
         return words, np.searchsorted(np.flatnonzero(begins), offsets)
+
+    def _encode_distinct(self, words: Any) -> tuple[Ragged, np.ndarray]:
+        """The ids of each word alone, and whether they may be others next to a space."""
+        known, left = (flatten([])[0], np.zeros(len(words), np.int64)), np.ones(len(words), bool)
+        if self.subwords and len(words):
+            known, left = self.subwords.encode(words)
+        rows, unsteady = np.flatnonzero(left), np.zeros(len(words), bool)
+        if not len(rows):
+            return known, unsteady
+        asked = words.take(rows).to_pylist()
+        answers = self._encode_words(asked)
+        if self.by_grapheme:
+            unsteady[rows] = self._depend_on_spaces(asked, answers)
+        return put(known, rows, answers), unsteady
 
     def _encode_words(self, words: list[str]) -> Ragged:
         """Many words go in one text, with an added token between them: three times as fast as a text each."""
