@@ -1,8 +1,10 @@
 """Tokenizers, corpora, models and launchers that the tests share."""
 
 import functools
+import importlib.resources
 import json
 import random
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,6 +16,7 @@ ROOT = Path(__file__).parent.parent
 PAD, EOS, BOS, UNK, MASK = range(5)
 VOCABULARY = 100
 GPT2, BERT, T5 = "openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"
+XLMR, MISTRAL = "FacebookAI/xlm-roberta-base", "the vocabulary of Mistral 7B"
 
 
 def number_tokenizer(wrap=None, size=VOCABULARY, **changes):
@@ -57,12 +60,42 @@ class SlowTokenizer(transformers.PreTrainedTokenizer):
 
 @functools.cache
 def real_tokenizer(name):
-    return transformers.AutoTokenizer.from_pretrained(name)
+    if name != MISTRAL:
+        return transformers.AutoTokenizer.from_pretrained(name)
+    with tempfile.TemporaryDirectory() as folder:
+        model = importlib.resources.files("mistral_common") / "data/tokenizer.model.v1"
+        write(f"{folder}/tokenizer.model", model.read_bytes())
+        return transformers.LlamaTokenizer.from_pretrained(folder)
 
 
 def documents(count, longest=20, seed=0, shortest=1):
     rng = random.Random(seed)
     return [[rng.randrange(5, VOCABULARY) for _ in range(rng.randint(shortest, longest))] for _ in range(count)]
+
+
+WORDS = [
+    *("the", "The", "tokenizer's", "unbelievable", "I'll", "x", "3.14", "2024", "snake_case", "(a)", "...", "café"),
+    *(
+        "Привет",
+        "中文没有空格",
+        "，",
+        "。",
+        "日本語",
+        "🙂",
+        "e\u0301",
+        "\u0301\u0308",
+        "\u0600",
+        "\uff9e",
+        "\x7f",
+        "\u0378",
+    ),
+    *("\u200b", "\u2028", "\u00a0", "\x0b", "▁", "a" * 130, "=" * 70, "ΟΔΟΣ", "İ", "\ufb01"),
+]
+GAPS = [" "] * 12 + ["", "", "  ", "\n", "\n\n", "\t", " \n ", " " * 9]
+
+
+def awkward_text(rng, size, extra=()):
+    return "a" + "".join(rng.choice(GAPS) + rng.choice([*WORDS, *extra]) for _ in range(size))
 
 
 def text(ids):

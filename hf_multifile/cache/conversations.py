@@ -53,6 +53,9 @@ class ChatPieceMaker(PieceMaker):
     def __reduce__(self) -> tuple:
         return ChatPieceMaker, (self.sides, self.recipe, 1)
 
+    def sized(self, workers: int) -> PieceMaker:
+        return ChatPieceMaker(self.sides, self.recipe, workers)
+
     @property
     def label(self) -> str:
         return f"{super().label}, chat"
@@ -90,7 +93,7 @@ class ChatPieceMaker(PieceMaker):
         chunks = [records[start : start + _CHUNK] for start in range(0, len(records), _CHUNK)]
         if self.workers > 1 and can_fork() and len(chunks) > 2:
             results = self.pool.map(Scripter.__call__, chunks)
-            super().warm_up()
+            self.load_engines()
             return list(itertools.chain.from_iterable(results))
         scripts: list[Script | Problem] = []
         for chunk in chunks:

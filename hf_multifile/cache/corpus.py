@@ -190,7 +190,7 @@ class Corpus:
 
         if not (summary := cache.read(Summary, key)):
             summary, tokens = Summary(Stretch(), []), 0
-            with contextlib.closing(sample(snapshot, take.seed, self._worker(sides))) as memos:
+            with contextlib.closing(sample(snapshot, take, self._worker(sides))) as memos:
                 for taken in memos:
                     summary.stretch.extend(taken.stretch)
                     summary.memos.append(memo_name(taken.task.key, taken.number))

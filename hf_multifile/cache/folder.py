@@ -41,6 +41,7 @@ class Cache:
         self.folder = folder
         self.not_before = not_before  # older files count as missing
         self._unwritten: dict[str, bytes] = {}  # the memos that a read-only cache did not take
+        self._mark = uuid.uuid4().hex[:12]  # in the names of the files that this object and its copies are writing
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_unwritten": {}}
@@ -114,6 +115,13 @@ class Cache:
         if not (self.folder / "tokenizer").exists():
             self._publish(self.folder / "tokenizer", [tokenizer.encode(errors="replace")], sync=False)
 
+    def discard_unfinished(self) -> None:
+        """Deletes what copies of this object were writing when their processes were ended."""
+        for folder in (self.folder, self.folder / "pieces", self.folder / "memos"):
+            with contextlib.suppress(OSError):
+                for path in folder.glob(f"*.{self._mark}*.tmp"):
+                    path.unlink()
+
     def last_write(self) -> float:
         """When anyone last published a piece."""
         with contextlib.suppress(OSError):
@@ -158,7 +166,7 @@ class Cache:
         return memo
 
     def _publish(self, path: Path, buffers: Iterable[Any], sync: bool) -> None:
-        temporary = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
+        temporary = path.with_suffix(f".{self._mark}{uuid.uuid4().hex}.tmp")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with open(temporary, "wb") as file:

@@ -9,12 +9,12 @@ from concurrent.futures import Executor, Future
 from functools import partial
 from typing import NamedTuple
 
+from hf_multifile.cache.crew import THREAD_NAME, Crew
 from hf_multifile.cache.schema import Memo
 from hf_multifile.cache.tasks import Task
 from hf_multifile.cache.worker import Result, Worker
 
 PATIENCE = 60.0  # seconds without a new piece from anyone, after which a lock counts as stale
-_MAX_THREADS = 8  # each holds a piece in memory, and the engines spread over the cores by themselves
 _MAX_SUBMISSIONS = 512  # each carries the tokenizer
 
 
@@ -27,6 +27,7 @@ class Runner(abc.ABC):
         self.progress: dict[int, int] = {}  # bytes read of each task
         self._memos: dict[tuple[int, int], Memo] = {}  # a read-only cache does not get them
         self._failures: dict[int, BaseException] = {}
+        self._awaited: set[int] = set()  # tasks whose memos are on disk before the news of what they tokenized is here
         self._news, self._lock = threading.Event(), threading.Lock()
         atexit.register(self.close)
 
@@ -36,7 +37,7 @@ class Runner(abc.ABC):
         # Asked before the memo is looked for: whatever came before a failure, or the end, is there by then.
         idle, failure = self._is_idle(), self._failures.get(index)
         on_disk = self.worker.cache.read(Memo, self.tasks[index].key, number)
-        memo = self._memos.pop((index, number), on_disk)
+        memo = self._memos.pop((index, number), None if index in self._awaited else on_disk)
         if memo or self.worker.stop.is_set():  # the garbage collector may close a stream at any time
             return memo
         if failure:
@@ -74,11 +75,12 @@ class Runner(abc.ABC):
 
 class ThreadRunner(Runner):
     def __init__(self, worker: Worker, tasks: list[Task], first: int) -> None:
+        self._crew = Crew(worker, sum(task.size for task in tasks[first:]))
         super().__init__(worker, tasks)
         self._pending, self._started = list(range(first, len(tasks))), time.time()
         self._threads: list[threading.Thread] = []
-        for _ in range(min(worker.maker.workers, _MAX_THREADS, len(self._pending))):
-            thread = threading.Thread(target=self._work, name="hf_multifile", daemon=True)
+        for _ in range(min(worker.maker.workers, len(self._pending))):
+            thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
             thread.start()
             self._threads.append(thread)
 
@@ -86,8 +88,9 @@ class ThreadRunner(Runner):
         return not any(thread.is_alive() for thread in self._threads)
 
     def _end_work(self) -> None:
-        for thread in self._threads:
-            if thread is not threading.current_thread():
+        self._crew.close()
+        if not threading.current_thread().name.startswith(THREAD_NAME):  # the garbage collector runs on any thread
+            for thread in self._threads:
                 thread.join()
 
     def _work(self) -> None:
@@ -120,7 +123,8 @@ class ThreadRunner(Runner):
                 if not ours and time.time() - max(self._started, cache.last_write()) < PATIENCE:
                     return False
                 if not cache.has_task(task.key):
-                    for number, result in enumerate(self.worker.run(task, partial(self.progress.__setitem__, index))):
+                    self._awaited.add(index)
+                    for number, result in enumerate(self._crew.run(task, partial(self.progress.__setitem__, index))):
                         self._keep(index, number, result)
         except BaseException as error:
             with self._lock:
@@ -142,19 +146,13 @@ class ExecutorRunner(Runner):
         todo = {
             index: tasks[index] for index in range(first, len(tasks)) if not worker.cache.has_task(tasks[index].key)
         }
-        self._awaited = set(todo)
+        self._awaited.update(todo)
         self._futures: list[Future] = []
         items, step = list(todo.items()), len(todo) // _MAX_SUBMISSIONS + 1
         for share in (dict(items[start : start + step]) for start in range(0, len(items), step)):
             future = executor.submit(_run_elsewhere, worker, share)
             self._futures.append(future)
             future.add_done_callback(partial(self._collect, list(share)))
-
-    def memo(self, index: int, number: int) -> Memo | None:
-        self._news.clear()
-        if index in self._awaited:  # its memos are on disk before the news of what it tokenized comes back
-            return None
-        return super().memo(index, number)
 
     def _is_idle(self) -> bool:
         return not self._awaited

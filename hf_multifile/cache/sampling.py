@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hf_multifile.cache.crew import Crew
 from hf_multifile.cache.runners import PATIENCE
 from hf_multifile.cache.schema import Memo, Stretch
 from hf_multifile.cache.tasks import Snapshot, Task
@@ -20,6 +21,8 @@ from hf_multifile.reading import slicing
 from hf_multifile.reading.files import File
 
 _AT_ONCE = 1 << 12  # places of the order that are computed together
+_BYTES_A_TOKEN = 4  # a guess, which decides only how many cores are used
+_FEW = 16  # tasks that may be ahead, however small the budget
 _LONGEST_COUNT = 4 << 30  # bytes of a local file that are read only to count the lines before a part
 
 
@@ -38,16 +41,18 @@ class Taken(NamedTuple):
     tokenized: set[int]
 
 
-def sample(snapshot: Snapshot, seed: int, worker: Worker) -> Generator[Taken, None, None]:
+def sample(snapshot: Snapshot, take: Take, worker: Worker) -> Generator[Taken, None, None]:
     """Each of the maker's workers is at most one task ahead. Close it to stop them."""
-    tasks, width, lines = _tasks(snapshot, seed), worker.maker.workers, _LineCounter()
+    size = min(take.tokens * _BYTES_A_TOKEN, sum(stamp[0] for stamp in snapshot.stamps))
+    width = min(worker.maker.workers, max(size // slicing.PART_BYTES, _FEW))
+    tasks, lines, crew = _tasks(snapshot, take.seed), _LineCounter(), Crew(worker, size)
     ahead: deque[tuple[Task, queue.SimpleQueue]] = deque()
     with contextlib.closing(worker.maker), ThreadPoolExecutor(width) as pool:
         try:
             while True:
                 for task in itertools.islice(tasks, width - len(ahead)):
                     ahead.append((task, queue.SimpleQueue()))
-                    pool.submit(_produce, worker, *ahead[-1])
+                    pool.submit(_produce, crew, *ahead[-1])
                 if not ahead:
                     return
                 task, results = ahead.popleft()
@@ -59,7 +64,7 @@ def sample(snapshot: Snapshot, seed: int, worker: Worker) -> Generator[Taken, No
                     if result.memo.last:
                         break
         finally:
-            worker.stop.set()
+            crew.close()
 
 
 def _tasks(snapshot: Snapshot, seed: int) -> Iterator[Task]:
@@ -85,17 +90,17 @@ def _tasks(snapshot: Snapshot, seed: int) -> Iterator[Task]:
                 yield snapshot.task_of(index, int(group))
 
 
-def _produce(worker: Worker, task: Task, results: queue.SimpleQueue) -> None:
+def _produce(crew: Crew, task: Task, results: queue.SimpleQueue) -> None:
     """From the cache, after waiting for another rank that is at it; or else by doing the task."""
-    cache, start = worker.cache, time.time()
+    cache, start = crew.worker.cache, time.time()
     try:
         while not cache.has_task(task.key):
             with cache.claim(task.key) as ours:
                 if (ours or time.time() - max(start, cache.last_write()) > PATIENCE) and not cache.has_task(task.key):
-                    for result in worker.run(task):
+                    for result in crew.run(task):
                         results.put(result)
                     return
-            if worker.stop.wait(0.05):
+            if crew.worker.stop.wait(0.05):
                 return
         for number in itertools.count():
             if (memo := cache.read(Memo, task.key, number)) is None:

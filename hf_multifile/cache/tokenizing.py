@@ -58,12 +58,21 @@ class PieceMaker:
     def __reduce__(self) -> tuple:
         return PieceMaker, (self.sides, self.prefix, 1)
 
+    def sized(self, workers: int) -> "PieceMaker":
+        """One like it, with engines of its own."""
+        return PieceMaker(self.sides, self.prefix, workers)
+
     @property
     def label(self) -> str:
         return " to ".join(side.name for side in self.sides)
 
+    def load_engines(self) -> None:
+        for each in self.encoders:
+            _ = each.engine
+
     def warm_up(self) -> None:
-        _ = self.encoders[0].engine
+        """Whatever is best done while the first part is read."""
+        self.load_engines()
 
     def close(self) -> None:
         for each in self.encoders:

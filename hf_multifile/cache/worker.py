@@ -1,53 +1,32 @@
 """Carrying out one task: read its parts, tokenize those that the cache lacks, and write the memos."""
 
-import contextlib
 import itertools
-import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from hf_multifile.cache.folder import GROUP, Cache
+from hf_multifile.cache.folder import Cache
 from hf_multifile.cache.pieces import Piece
-from hf_multifile.cache.schema import BadRecords, Memo, Origin, Run, StoredPart, Stretch
+from hf_multifile.cache.placing import Group, Placed, PlacedGroup, Placer
+from hf_multifile.cache.schema import BadRecords, Memo, Origin, Run, Stretch
 from hf_multifile.cache.tasks import Task
 from hf_multifile.cache.tokenizing import PieceMaker
 from hf_multifile.errors import printable
-from hf_multifile.hashing import digest
 from hf_multifile.reading import names, slicing
 from hf_multifile.reading.opening import open_each, open_file
 from hf_multifile.reading.parts import Part, Remark
 from hf_multifile.reading.reader import PartReader
-from hf_multifile.reading.records import Records
 from hf_multifile.reading.stores import Stores
 
-T = TypeVar("T")
-
-
-class _Group(NamedTuple):
-    """The parts that go into one piece, each with the index of its file in the task; and the remarks among them."""
-
-    parts: list[tuple[int, Part]]
-    remarks: list[Remark]
-    last: bool = False
+PlaceAll = Callable[[Generator[Group, None, None]], Iterator[PlacedGroup]]
 
 
 class Result(NamedTuple):
     memo: Memo
     tokenized: set[int]  # the files of the corpus that had to be tokenized for it
-
-
-class _Placed(NamedTuple):
-    """A part, without its text, and where its tokens are."""
-
-    file: int
-    part: Part
-    piece: str
-    engine: str
-    stored: StoredPart
 
 
 @dataclass
@@ -67,25 +46,29 @@ class Worker:
     def __init__(self, cache: Cache, reader: PartReader, maker: PieceMaker) -> None:
         self.cache, self.reader, self.maker, self.stop = cache, reader, maker, maker.stop
         self.id = uuid.uuid4().hex
-        self._listing = threading.Lock()
-        self._groups: dict[str, str] | None = None
-        self._written: set[str] = set()
-        self._stores = Stores(reader.options.storage_options)
-        self._tasks_begun = itertools.count()
+        self.placer, self._stores = Placer(cache, maker), Stores(reader.options.storage_options)
 
     def __reduce__(self) -> tuple:
         return Worker, (self.cache, self.reader, self.maker), {"id": self.id}
 
-    def run(self, task: Task, progress: Callable[[int], None] = lambda size: None) -> Iterator[Result]:
-        """Each memo of the task as it is published. `progress` hears how many bytes are read."""
-        if next(self._tasks_begun) == 0:
-            self.maker.warm_up()  # the first thread does at once, while the others read
+    def run(
+        self,
+        task: Task,
+        progress: Callable[[int], None] = lambda size: None,
+        place_all: PlaceAll | None = None,
+        readers: int = 0,
+    ) -> Iterator[Result]:
+        """Each memo of the task as it is published.
+
+        `progress` hears how many bytes are read. `place_all` has the groups placed elsewhere than on this thread, and
+        `readers` further threads may decode a local file ahead.
+        """
         _let_stamps_settle(task)
-        placed: list[_Placed] = []
+        placed: list[Placed] = []
         remarks: list[Remark] = []
-        groups, number = self._grouped(task, progress), 0
-        for group in _ahead(groups) if task.only is None and len(task.files) <= 2 else groups:
-            placed, remarks = placed + self._store(group.parts), remarks + group.remarks
+        groups, number = self._grouped(self._findings(task, progress, readers)), 0
+        for group in place_all(groups) if place_all else map(self.placer.place, groups):
+            placed, remarks = placed + group.parts, remarks + group.remarks
             # A tar is read in stored order and served in natural order, which is known only at its end.
             if not group.last and placed[-1].part.in_tar:
                 continue
@@ -98,10 +81,12 @@ class Worker:
                     raise OSError(f"{name} changed while it was read. Run again once it is complete.")
             memo = self._memo(placed, remarks, group.last)
             self.cache.write(memo, task.key, number)
-            yield Result(memo, {task.first + item.file for item in placed if item.piece in self._written})
+            yield Result(memo, {task.first + item.file for item in placed if item.is_new})
             placed, remarks, number = [], [], number + 1
 
-    def _findings(self, task: Task, progress: Callable[[int], None]) -> Iterator[tuple[int, Part | Remark]]:
+    def _findings(
+        self, task: Task, progress: Callable[[int], None], readers: int
+    ) -> Iterator[tuple[int, Part | Remark]]:
         files, stores, halt = task.files, self._stores, self.stop
         if files[0].dataset is not None:
             yield from ((0, found) for found in self.reader.read_dataset(files[0]))
@@ -113,14 +98,14 @@ class Worker:
         in_order = task.only is None and self.reader.reads_in_order(files[0])
         for index, raw in enumerate(open_each(files, stores, halt, in_order)):
             with raw:
-                for found in self.reader.read(files[index], raw, self.maker.cuts, halt, task.only):
+                for found in self.reader.read(files[index], raw, self.maker.cuts, halt, task.only, readers):
                     if len(files) == 1 and task.only is None and not raw.closed:
                         progress(raw.tell())
                     yield index, found
 
-    def _grouped(self, task: Task, progress: Callable[[int], None]) -> Iterator[_Group]:
-        group, size = _Group([], []), 0
-        for index, found in self._findings(task, progress):
+    def _grouped(self, findings: Iterator[tuple[int, Part | Remark]]) -> Generator[Group, None, None]:
+        group, size = Group([], []), 0
+        for index, found in findings:
             if self.stop.is_set():
                 raise CancelledError
             if isinstance(found, Remark):
@@ -128,36 +113,15 @@ class Worker:
                 continue
             if group.parts and size + found.size > slicing.PART_BYTES:
                 yield group
-                group, size = _Group([], []), 0
+                group, size = Group([], []), 0
             group.parts.append((index, found))
             size += found.size + 256
         yield group._replace(last=True)
 
-    def _store(self, found: list[tuple[int, Part]]) -> list[_Placed]:
-        group = [(index, self.maker.keyed(part)) for index, part in found]
-        with self._listing:
-            if self._groups is None:
-                self._groups = self.cache.groups()
-        homes = {part.key: self._groups.get(part.key, part.key) for _, part in group}
-        present = self.cache.existing_pieces(set(homes.values()))
-        metas = {name: piece.meta() for name in present if (piece := self.cache.open_piece(name))}
-        if missing := {part.key: part for _, part in group if homes[part.key] not in metas}:
-            name = next(iter(missing)) if len(missing) == 1 else GROUP + digest(*missing)
-            buffers = self.maker.make(list(missing.values()))
-            self.cache.label(self.maker.label)
-            self._written.add(name)
-            metas[name] = self.cache.write_piece(name, buffers).meta()
-            homes |= dict.fromkeys(missing, name)
-        placed = []
-        for index, part in group:
-            meta, light = metas[homes[part.key]], part._replace(parse=_no_records)
-            placed.append(_Placed(index, light, homes[part.key], meta.engine, meta.parts[part.key]))
-        return placed
-
-    def _memo(self, placed: list[_Placed], remarks: list[Remark], last: bool) -> Memo:
+    def _memo(self, placed: list[Placed], remarks: list[Remark], last: bool) -> Memo:
         stretch = Stretch(self._runs(placed), remarks=list(remarks))
         stretch.openers = self.cache.openers(stretch.runs, self.maker.special_ids)
-        for file, part, _, engine, stored in placed:
+        for file, part, _, engine, stored, _ in placed:
             if stored.first_bad and stored.bad:
                 stretch.bad.append(BadRecords(len(stretch.origins), stored.bad, *stored.first_bad))
             elif stored.first_bad:
@@ -177,10 +141,10 @@ class Worker:
         ]
         return Memo(stretch, sum(item.part.lines for item in placed), last)
 
-    def _runs(self, placed: list[_Placed]) -> list[Run]:
+    def _runs(self, placed: list[Placed]) -> list[Run]:
         """Neighbours in a piece are one run, unless one of them is a fragment."""
         joined: list[_Entries] = []
-        for _, part, name, _, stored in placed:
+        for _, part, name, _, stored, _ in placed:
             new = _Entries(name, stored.first, stored.first + stored.entries, bool(part.before), part.open)
             old = joined[-1] if joined else None
             if old and (old.piece, old.stop) == (name, new.first) and not (_is_fragment(old) or _is_fragment(new)):
@@ -203,22 +167,9 @@ def _text(name: str) -> str:
     return name.encode(errors="backslashreplace").decode()
 
 
-def _no_records() -> Records:
-    return Records([])
-
-
 def _let_stamps_settle(task: Task) -> None:
     """A file written within one tick of the file system's clock could change again and keep its stamp. Wait it out."""
     local = [stamp[2] for file, stamp in zip(task.files, task.stamps, strict=True) if file.listed is None]
     if local:
         tick = 0.02 if max(local) % 10**9 else 2.0
         time.sleep(min(max(max(local) / 1e9 + tick - time.time(), 0), tick))
-
-
-def _ahead(items: Iterator[T]) -> Iterator[T]:
-    """Reads the next item while the caller works on this one."""
-    with contextlib.closing(items), ThreadPoolExecutor(1) as pool:  # type: ignore[type-var]
-        future = pool.submit(next, items, None)
-        while (item := future.result()) is not None:
-            future = pool.submit(next, items, None)
-            yield item

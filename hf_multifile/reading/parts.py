@@ -43,6 +43,7 @@ class Input(NamedTuple):
     cuts: slicing.Boundary  # where a document may be cut
     only: int | None = None  # the one part that is wanted, of a format that can seek
     direct: bool = False  # whether the stream is the file itself, so that seeking in it is cheap
+    readers: int = 0  # further threads that may open the file, which is then local, and decode it ahead
 
     def utf8(self) -> "Input":
         stream = slicing.as_utf8(self.stream, self.options.encoding)
@@ -65,8 +66,8 @@ class Input(NamedTuple):
 
 
 class Part(NamedTuple):
-    key: str  # equal keys give equal records
-    parse: Callable[[], Records]
+    key: str  # equal keys give equal records; `with_key` computes one that is empty
+    parse: Callable[[], Records]  # it pickles
     size: int
     line: int  # lines that this reader passed before the part
     lines: int = 0
@@ -110,15 +111,6 @@ def _ending_too_long(parse: Callable[[], Records], line: int) -> Records:
 
 def gathered(numbered: Numbered, columns: Sequence[str], base: int = 0) -> Findings:
     """The parts of a format that has to be parsed from its start. `base` lines stand before the first record."""
-
-    def part(records: Records) -> Part:
-        content = orjson.dumps([records.columns, records.lines.tolist()])
-        judged = (
-            (records.filtered, sorted(records.filter_columns)) if records.filtered or records.filter_columns else ()
-        )
-        key = digest(_GATHERED_KEY, records.bad, records.first_bad, records.blank, *judged, data=content)
-        return Part(key, lambda: records, size, base)
-
     records, size = Records([[] for _ in columns]), 0
     for found in numbered:
         if isinstance(found, Remark):
@@ -126,14 +118,29 @@ def gathered(numbered: Numbered, columns: Sequence[str], base: int = 0) -> Findi
             continue
         line, values = found
         if size >= slicing.PART_BYTES:
-            yield part(records)
+            yield Part("", partial(_as_they_are, records), size, base)
             records, size, base = Records([[] for _ in columns]), 0, line - 1
         length = 0 if isinstance(values, Problem) else sum(len(value) for value in values if isinstance(value, str))
         if length > slicing.MAX_RECORD_BYTES:
             values, length = TOO_LONG, 0
         records.add(line - base, values, columns)
         size += length + 1
-    yield part(records)
+    yield Part("", partial(_as_they_are, records), size, base)
+
+
+def with_key(part: Part) -> Part:
+    """A part that was not cut from a file's bytes is keyed by its records. That is left to whoever tokenizes it."""
+    if part.key:
+        return part
+    records = part.parse()
+    content = orjson.dumps([records.columns, records.lines.tolist()])
+    judged = (records.filtered, sorted(records.filter_columns)) if records.filtered or records.filter_columns else ()
+    key = digest(_GATHERED_KEY, records.bad, records.first_bad, records.blank, *judged, data=content)
+    return part._replace(key=key, parse=partial(_as_they_are, records))
+
+
+def _as_they_are(records: Records) -> Records:
+    return records
 
 
 class _Rewound:

@@ -81,7 +81,13 @@ class PartReader:
         return plain and (codec is None or (codec == "gz" and size > 0)) and size not in _LFS_POINTER_BYTES
 
     def read(
-        self, file: File, raw: BinaryIO, cuts: slicing.Boundary, halt: threading.Event, only: int | None = None
+        self,
+        file: File,
+        raw: BinaryIO,
+        cuts: slicing.Boundary,
+        halt: threading.Event,
+        only: int | None = None,
+        readers: int = 0,
     ) -> Findings:
         """The parts of a file, or part `only` of one that `can_seek`; and remarks on it."""
 
@@ -90,7 +96,7 @@ class PartReader:
             if only is None:
                 stream, kind = self._unwrapped(stream, name, halt)
             if kind is None:
-                source = Input(stream, name, self.shape.columns or (), self.options, cuts, only, stream is raw)
+                source = Input(stream, name, self.shape.columns or (), self.options, cuts, only, stream is raw, readers)
                 for found in self._parts(source):
                     if in_tar and isinstance(found, Part):
                         found = found._replace(in_tar=True)

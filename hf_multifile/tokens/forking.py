@@ -61,7 +61,7 @@ class ForkedPool:
 
     def __init__(self, owner: Any, size: int) -> None:
         self.owner, self.size = owner, size
-        self._lock, self._parent, self._closed = threading.Lock(), 0, False
+        self._lock, self._parent, self._closed = threading.RLock(), 0, False
         self._children: list[int] = []
         self._idle: queue.SimpleQueue[_Channel | None] = queue.SimpleQueue()
 
@@ -71,8 +71,12 @@ class ForkedPool:
                 raise CancelledError
             if self._parent != os.getpid():  # those that a fork has inherited are not its own
                 self._parent, self._children, self._idle = os.getpid(), [], queue.SimpleQueue()
-                for _ in range(self.size):
-                    self._fork()
+                try:
+                    for _ in range(self.size):
+                        self._fork()
+                except BaseException:
+                    self.close()
+                    raise
 
     def stream(self, function: Callable[..., Iterable[Any]], *args: Any) -> Iterator[Any]:
         """What `function` yields in a free process. One that is left before its end is lost to the pool."""

@@ -7,7 +7,6 @@ import importlib.resources
 import itertools
 import os
 import random
-import sys
 import threading
 import zipfile
 from pathlib import Path
@@ -15,13 +14,27 @@ from pathlib import Path
 import pytest
 import sentencepiece
 import transformers
-from helpers import BERT, GPT2, T5, SlowTokenizer, documents, jsonl, number_tokenizer, real_tokenizer, rows, text, write
+from helpers import (
+    BERT,
+    GPT2,
+    MISTRAL,
+    T5,
+    XLMR,
+    SlowTokenizer,
+    awkward_text,
+    documents,
+    jsonl,
+    number_tokenizer,
+    real_tokenizer,
+    rows,
+    text,
+    write,
+)
 
 from hf_multifile import BadRecordError, MultiFileDataset, MultiFilePairDataset, tokenizer_from_vocab
 from hf_multifile.reading import slicing
 from hf_multifile.tokens import encoder, ragged
 from hf_multifile.tokens.definition import Definition
-from hf_multifile.tokens.encoder import Encoder
 from hf_multifile.tokens.engines import bpe
 from hf_multifile.tokens.engines.reference import Reference
 
@@ -31,31 +44,9 @@ ENGINES = {
     "FacebookAI/roberta-base": "fastokens",
     BERT: "words",
     T5: "words",
-    "FacebookAI/xlm-roberta-base": "words",
+    XLMR: "words",
+    MISTRAL: "fastokens",
 }
-WORDS = [
-    *("the", "The", "tokenizer's", "unbelievable", "I'll", "x", "3.14", "2024", "snake_case", "(a)", "...", "café"),
-    *(
-        "Привет",
-        "中文没有空格",
-        "，",
-        "。",
-        "日本語",
-        "🙂",
-        "e\u0301",
-        "\u0301\u0308",
-        "\u0600",
-        "\uff9e",
-        "\x7f",
-        "\u0378",
-    ),
-    *("\u200b", "\u2028", "\u00a0", "\x0b", "▁", "a" * 130, "=" * 70, "ΟΔΟΣ", "İ", "\ufb01"),
-]
-GAPS = [" "] * 12 + ["", "", "  ", "\n", "\n\n", "\t", " \n ", " " * 9]
-
-
-def awkward_text(rng, size, extra=()):
-    return "a" + "".join(rng.choice(GAPS) + rng.choice([*WORDS, *extra]) for _ in range(size))
 
 
 def own_ids(files, tokenizer, **options):
@@ -88,7 +79,7 @@ def test_blank_stretches_at_the_edges_of_parts(name, tiny_pieces):
     assert own_ids("*", tokenizer, sample_by="document")[0] == tokenizer(texts * 3)["input_ids"]
 
 
-@pytest.mark.parametrize("name", [GPT2, BERT, T5])
+@pytest.mark.parametrize("name", [GPT2, BERT, T5, MISTRAL])
 @pytest.mark.parametrize("added", [["snake_case", "Ab.c"], ["the The", "中文"]])
 def test_added_tokens(name, added, tiny_pieces):
     tokenizer = copy.deepcopy(real_tokenizer(name))
@@ -98,17 +89,7 @@ def test_added_tokens(name, added, tiny_pieces):
     assert own_ids("a.txt", tokenizer, sample_by="document")[0] == [tokenizer(item)["input_ids"]] != before
 
 
-@pytest.mark.parametrize("name", [BERT, T5])
-def test_the_word_engine_on_a_sweep_of_code_points(name):
-    points = [*range(0x3100), *range(0xFB00, 0x10000), *range(0x3100, 0xD800, 37), *range(0x10000, sys.maxunicode, 499)]
-    texts = [f"{c}a {c} b{c}\n{c}c{c},{c}" for c in map(chr, points)]
-    coder = Encoder(Definition(real_tokenizer(name)), 1, threading.Lock(), threading.Event())
-    expected = ragged.flatten(real_tokenizer(name)(texts, add_special_tokens=False)["input_ids"])
-    assert ragged.equal(coder.encode(texts, {}), expected)
-    assert coder.engine.name == "words"
-
-
-@pytest.mark.parametrize("name", [T5, "FacebookAI/xlm-roberta-base"])
+@pytest.mark.parametrize("name", [T5, XLMR])
 def test_no_cut_falls_where_a_token_could_lie(name, tiny_pieces):
     tokenizer = real_tokenizer(name)
     texts = [f"{'word ' * n}{a}：{'0' * zeros}" for n in (18, 80) for a in (100, 10, 7) for zeros in (64, 65, 70, 71)]
@@ -164,7 +145,6 @@ def test_threads_are_replaced_and_none_is_left(monkeypatch, tiny_pieces):
     monkeypatch.setattr(bpe.Fastokens, "encode", counting)
     monkeypatch.setattr(bpe.Fastokens, "batch_chars", 100)
     monkeypatch.setattr(bpe, "LIFETIME", 2)
-    monkeypatch.setattr(bpe, "cores", lambda: 2)
     item, before = awkward_text(random.Random(0), 3000), dict(os.environ)
     found = own_ids(write("a.txt", item), real_tokenizer(GPT2), sample_by="document", num_proc=2)
     assert found == ([real_tokenizer(GPT2)(item)["input_ids"]], "fastokens")

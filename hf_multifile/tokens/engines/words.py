@@ -28,7 +28,7 @@ class Words(Engine):
     """Raises ValueError for a tokenizer in which a word's ids might depend on its neighbours."""
 
     name = "words"
-    batch_chars = 8 << 20
+    batch_chars = 2 << 20
 
     def __init__(self, reference: Reference) -> None:
         steps = reference.backend.steps
