@@ -45,6 +45,9 @@ class WebServer:
         span = f"bytes {first}-{min(last, len(data) - 1)}/{len(data)}"
         return 206, headers | {"Content-Range": span}, data[first : last + 1]
 
+    def send(self, stream, body):
+        stream.write(body)
+
     @contextlib.contextmanager
     def running(self):
         server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler, bind_and_activate=False)
@@ -118,7 +121,7 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             owner.sent += len(body)
             with contextlib.suppress(ConnectionError):
-                self.wfile.write(body[: len(body) // 2] if trouble == DROP else body)
+                owner.send(self.wfile, body[: len(body) // 2] if trouble == DROP else body)
 
     do_HEAD = do_GET
 

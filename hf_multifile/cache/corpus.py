@@ -11,23 +11,23 @@ runner; stopping the runner, or a fork, leaves the cursor where it is. One threa
 import contextlib
 import copy
 import itertools
-import logging
 import os
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any
 
-from transformers.utils import logging as transformers_logging
-
 from hf_multifile.cache.cursor import Cursor
-from hf_multifile.cache.folder import Cache, cache_root, memo_name
+from hf_multifile.cache.folder import Cache, cache_root
+from hf_multifile.cache.progress import Progress, showing
 from hf_multifile.cache.runners import ExecutorRunner, Runner, ThreadRunner
-from hf_multifile.cache.sampling import Take, sample
-from hf_multifile.cache.schema import Memo, Stretch, Summary
+from hf_multifile.cache.sampling import Take
+from hf_multifile.cache.schema import Memo, Summary
 from hf_multifile.cache.screening import Screen
 from hf_multifile.cache.store import Store
+from hf_multifile.cache.taking import Taker
 from hf_multifile.cache.tasks import Snapshot
 from hf_multifile.cache.tokenizing import Recipe
 from hf_multifile.cache.upgrading import upgrade
@@ -39,8 +39,6 @@ from hf_multifile.options import CacheOptions
 from hf_multifile.reading.listing import Listing
 from hf_multifile.reading.reader import PartReader
 from hf_multifile.tokens.definition import Definition, Specials, in_languages, languages_of
-
-logger = logging.getLogger(__name__)
 
 
 class Corpus:
@@ -111,17 +109,14 @@ class Corpus:
             sides, cursor = self._open(), self._cursor
             if self._follow() or cursor is None:
                 return
-            starts, shown = [0, *itertools.accumulate(task.size for task in cursor.tasks)], 0
-            style = {"unit": "B", "unit_scale": True, "disable": int(os.environ.get("LOCAL_RANK", 0)) > 0}
-            with transformers_logging.tqdm(total=starts[-1], desc="Tokenizing", **style) as bar:
+            starts = [0, *itertools.accumulate(task.size for task in cursor.tasks)]
+            with showing(Progress(starts[-1], starts[cursor.index])) as progress:
                 while not self.complete:
                     runner = self._running() or self._start(sides, executor)
                     runner.wait()
                     self._follow()
                     ahead = (size for index, size in runner.progress.copy().items() if index >= cursor.index)
-                    done = starts[cursor.index] + sum(ahead)
-                    bar.update(done - shown)
-                    shown = done
+                    progress.done = starts[cursor.index] + sum(ahead)
 
     def stop(self) -> None:
         """End the work in the background. `advance` and `finish` go on from there."""
@@ -161,10 +156,12 @@ class Corpus:
             self.vocabulary_key = digest([side.vocabulary() for side in sides])
         folder = self.root / digest(keys, self.recipe.key(sides))
         cache = Cache(folder, time.time() if self.options.overwrite_cache else 0)
-        self._begin_store(cache)
+        self._use(self._new_screen(cache))
         snapshot = Snapshot(self.listing.files, self.listing.targets, self.reader)
         if self.take:
-            self._take(self.take, snapshot, sides)
+            new_screen, new_worker = partial(self._new_screen, cache), partial(self._worker, sides)
+            self._use(Taker(self.take, snapshot, new_screen, new_worker, self.tokenized).fill())
+            self._end()
         elif summary := cache.read(Summary, snapshot.key):
             self._screen.take(summary.stretch, ends_a_file=True)
             self._end()
@@ -174,40 +171,11 @@ class Corpus:
                 upgrade(cache, self._cursor.tasks, self.reader, sides[0].special_ids)
         return sides
 
-    def _begin_store(self, cache: Cache) -> None:
-        self.store = Store(cache, [file.name for file in self.listing.files])
-        self._screen = Screen(self.store, self.reader.options, self._warned)
+    def _new_screen(self, cache: Cache) -> Screen:
+        return Screen(Store(cache, [file.name for file in self.listing.files]), self.reader.options, self._warned)
 
-    def _take(self, take: Take, snapshot: Snapshot, sides: list[Definition]) -> None:
-        """A sample is tokenized at once. Its summary holds the memos up to the one that reaches the budget."""
-        cache, options = self.store.cache, self.reader.options
-        key = digest(snapshot.key, tuple(take), options.on_bad_record, options.on_bad_file)
-
-        def screened(stretch: Stretch) -> int:
-            self._begin_store(cache)
-            self._screen.take(stretch, ends_a_file=True)
-            return self.store.tokens
-
-        if not (summary := cache.read(Summary, key)):
-            summary, tokens = Summary(Stretch(), []), 0
-            with contextlib.closing(sample(snapshot, take, self._worker(sides))) as memos:
-                for taken in memos:
-                    summary.stretch.extend(taken.stretch)
-                    summary.memos.append(memo_name(taken.task.key, taken.number))
-                    self.tokenized |= taken.tokenized
-                    runs = len(self.store.runs)
-                    self._screen.take(taken.stretch, taken.last)
-                    tokens += sum(run.tokens for run in self.store.runs[runs:])
-                    # A file that proves bad takes its earlier parts with it, so the count is made anew.
-                    is_enough = tokens >= take.tokens and not self.store.runs[-1].open
-                    if is_enough and (tokens := screened(summary.stretch)) >= take.tokens:
-                        break
-            with contextlib.suppress(OSError):
-                cache.write(summary, key)
-        if (tokens := screened(summary.stretch)) < take.tokens:
-            logger.warning(f"The corpus has {tokens:,} tokens, fewer than take_tokens={take.tokens:,}. All are used.")
-        self.store.cut(take.tokens)
-        self._end()
+    def _use(self, screen: Screen) -> None:
+        self._screen, self.store = screen, screen.store
 
     def _worker(self, sides: list[Definition]) -> Worker:
         return Worker(self.store.cache, self.reader, self.recipe.maker(sides, self.options.num_proc or own_cores()))

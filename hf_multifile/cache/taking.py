@@ -1,0 +1,63 @@
+"""The store of `take_tokens`: a sample's memos, up to the one that reaches the budget. It is tokenized at once."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from typing import NamedTuple
+
+from hf_multifile.cache.folder import memo_name
+from hf_multifile.cache.progress import Progress, showing
+from hf_multifile.cache.sampling import Take, sample
+from hf_multifile.cache.schema import Stretch, Summary
+from hf_multifile.cache.screening import Screen
+from hf_multifile.cache.tasks import Snapshot
+from hf_multifile.cache.worker import Worker
+from hf_multifile.hashing import digest
+
+logger = logging.getLogger(__name__)
+
+
+class Taker(NamedTuple):
+    take: Take
+    snapshot: Snapshot
+    new_screen: Callable[[], Screen]  # before an empty store
+    new_worker: Callable[[], Worker]  # a warm run needs none
+    tokenized: set[int]  # it receives the files that had to be tokenized
+
+    def fill(self) -> Screen:
+        """The screen whose store holds the documents up to the first that reaches the budget."""
+        cache, options, budget = self.new_screen().store.cache, self.snapshot.reader.options, self.take.tokens
+        key = digest(self.snapshot.key, tuple(self.take), options.on_bad_record, options.on_bad_file)
+        if not (summary := cache.read(Summary, key)):
+            summary = self._gather()
+            with contextlib.suppress(OSError):
+                cache.write(summary, key)
+        screen = self._screened(summary.stretch)
+        if (tokens := screen.store.tokens) < budget:
+            logger.warning(f"The corpus has {tokens:,} tokens, fewer than take_tokens={budget:,}. All are used.")
+        screen.store.cut(budget)
+        return screen
+
+    def _gather(self) -> Summary:
+        summary, screen, tokens, budget = Summary(Stretch(), []), self.new_screen(), 0, self.take.tokens
+        memos = sample(self.snapshot, self.take, self.new_worker())
+        with showing(Progress(budget, unit=" tokens")) as progress, contextlib.closing(memos):
+            for taken in memos:
+                summary.stretch.extend(taken.stretch)
+                summary.memos.append(memo_name(taken.task.key, taken.number))
+                self.tokenized.update(taken.tokenized)
+                runs = len(screen.store.runs)
+                screen.take(taken.stretch, taken.last)
+                tokens += sum(run.tokens for run in screen.store.runs[runs:])
+                progress.done = tokens
+                if tokens >= budget and not screen.store.runs[-1].open:
+                    # A file that proves bad takes its earlier parts with it, so the count is made anew.
+                    screen = self._screened(summary.stretch)
+                    if (tokens := screen.store.tokens) >= budget:
+                        break
+        return summary
+
+    def _screened(self, stretch: Stretch) -> Screen:
+        screen = self.new_screen()
+        screen.take(stretch, ends_a_file=True)
+        return screen

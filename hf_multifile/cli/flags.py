@@ -1,0 +1,85 @@
+"""The commands and their flags."""
+
+import argparse
+import inspect
+from typing import Any
+
+from transformers import HfArgumentParser
+
+from hf_multifile import __version__
+from hf_multifile.arguments import DataArguments
+from hf_multifile.training.batching import Batching
+
+COMMANDS = {
+    "prepare": "tokenize ahead of time",
+    "inspect": "show what the model will see, what is lost on the way, and the exact step count",
+    "cache": "list, verify or prune the token cache",
+}
+
+
+def command_parser() -> argparse.ArgumentParser:
+    listing = "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())
+    parser = argparse.ArgumentParser("hf-multifile", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("command", choices=COMMANDS)
+    parser.add_argument("--version", action="version", version=f"hf-multifile {__version__}")
+    return parser
+
+
+def prepare_parser() -> HfArgumentParser:
+    parser = _data_parser("prepare", [DataArguments])
+    parser.add_argument("--dask_scheduler", metavar="ADDRESS", help="Tokenize on this Dask cluster.")
+    return parser
+
+
+def inspect_parser() -> HfArgumentParser:
+    parser = _data_parser("inspect", [DataArguments, Batching])
+    parser.add_argument("--row", type=int, nargs="+", help="Rows to show in full. Default: three, shortened.")
+    run = parser.add_argument_group("The run whose steps are counted")
+    run.add_argument("--per_device_train_batch_size", "--batch_size", type=int, default=8, help="Rows a batch.")
+    run.add_argument("--gradient_accumulation_steps", type=int, default=1, help="Batches a step.")
+    run.add_argument("--num_replicas", "--ranks", type=int, default=1, help="Processes that train.")
+    run.add_argument("--num_train_epochs", "--epochs", type=float, default=3.0, help="Passes over the rows.")
+    run.add_argument("--dataloader_drop_last", action="store_true", help="Drop each epoch's last partial batch.")
+    run.add_argument("--seed", type=int, default=42, help="The run's; a mix and a token budget depend on it.")
+    run.add_argument("--data_seed", type=int, help="The run's, if it has one. It takes the place of --seed.")
+    return parser
+
+
+def cache_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("hf-multifile cache", description=COMMANDS["cache"])
+    parser.add_argument("action", nargs="?", choices=("list", "verify", "prune"), default="list")
+    parser.add_argument("--token_cache_dir", help="Default: as for the datasets.")
+    parser.add_argument("--older_than", type=float, default=30, metavar="DAYS", help="Prune what is unused this long.")
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    return parser
+
+
+def _data_parser(command: str, classes: list[Any]) -> HfArgumentParser:
+    parser = _GroupingParser(classes, prog=f"hf-multifile {command}", description=COMMANDS[command])
+    parser.add_argument(
+        "--tokenizer", "--tokenizer_name", "--model_name_or_path", required=True, help="A name or folder."
+    )
+    parser.add_argument("--target_tokenizer", help="For pairs whose targets have their own.")
+    parser.add_argument("--max_target_length", type=int, help="For pairs: the longest target. Default: --max_length.")
+    parser.add_argument("--chat_template", help="With --chat: a template, or its file. Default: the tokenizer's.")
+    parser.add_argument("--template_kwargs", metavar="JSON", help="With --chat: the template's variables.")
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
+    return parser
+
+
+class _GroupingParser(HfArgumentParser):
+    """Lists each flag under the first sentence of the docstring of the dataclass that declares it."""
+
+    def __init__(self, classes: list[Any], **settings: Any) -> None:
+        kinds = [kind for outer in classes for kind in outer.__mro__]
+        self.titles = {name: kind.__doc__.split(".")[0] for kind in kinds for name in inspect.get_annotations(kind)}
+        self.groups: dict[str, Any] = {}
+        super().__init__(classes, usage="%(prog)s --tokenizer NAME --train_data_files PATTERN [options]", **settings)
+
+    def add_argument(self, *flags: str, **settings: Any) -> Any:
+        title = self.titles.get(settings.get("dest", flags[0].lstrip("-")))
+        if title is None:
+            return super().add_argument(*flags, **settings)
+        if not self.groups:  # in the order of the classes; the fields come in reverse
+            self.groups = {each: self.add_argument_group(each) for each in dict.fromkeys(self.titles.values())}
+        return self.groups[title].add_argument(*flags, **settings)

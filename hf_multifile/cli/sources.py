@@ -1,0 +1,20 @@
+"""The tables of whole corpora behind a dataset."""
+
+from hf_multifile.data.base import Rows, table_of
+from hf_multifile.data.chat_table import ChatTable
+from hf_multifile.data.mixing import MixTable
+from hf_multifile.data.pair_table import PairTable
+from hf_multifile.data.selection import Selection
+from hf_multifile.data.text import TextTable
+
+Source = TextTable | PairTable | ChatTable
+
+
+def sources_of(rows: Rows) -> list[Source]:
+    """One, or one for each source that a mix draws on. The flags give all of them the same options."""
+    table = table_of(rows)
+    table = table.base if isinstance(table, Selection) else table
+    if isinstance(table, MixTable):
+        return [source for at in table.used for source in sources_of(table.sources[at])]
+    assert isinstance(table, Source)
+    return [table]
