@@ -6,7 +6,7 @@ from typing import Any
 import datasets
 import transformers
 
-from benchmarks import chat, choosing, rows, scale, tokenizing, translation
+from benchmarks import chat, choosing, memory, rows, scale, tokenizing, translation
 from benchmarks.measure import CORES, Results
 
 # Each job, by the flag that gives its data.
@@ -21,7 +21,7 @@ JOBS = {
     ),
     "jsonl": (tokenizing.jsonl, rows.packing, choosing.choosing),
     "pairs": (translation.training, translation.waste, chat.preparing, chat.tuning),
-    "synthetic": (rows.planning, rows.step_planning, scale.billion),
+    "synthetic": (rows.planning, rows.step_planning, scale.billion, memory.memory),
 }
 
 

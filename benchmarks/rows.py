@@ -10,7 +10,8 @@ from benchmarks.measure import GPT2, Results, in_process, measure, timed
 from benchmarks.tokenizing import BLOCK
 from hf_multifile import Batching, MultiFileDataset, TokenBatchSampler, TokenStepSampler, to_hf_dataset
 from hf_multifile.data.base import table_of
-from hf_multifile.data.chunkings.pack import Pack, pack
+from hf_multifile.data.chunkings.pack import Pack, best_fit
+from hf_multifile.data.spans import windows
 
 
 def _serving(folder: str, tokenizer: Any, pattern: str) -> dict[str, float]:
@@ -38,8 +39,9 @@ def _packing(folder: str, tokenizer: Any, pattern: str) -> dict[str, float]:
         return len(Pack(chunking.layout, table.geometry()).lengths())
 
     def planning(count: int) -> float:
-        offsets = np.append(0, np.cumsum(np.random.default_rng(0).choice(whole.lengths, count)))
-        return timed(pack, offsets[:-1], offsets[1:], 2048, repeats=7)[0]
+        lengths = np.random.default_rng(0).choice(whole.lengths, count)
+        sizes = windows(np.zeros_like(lengths), lengths, 2048, 0).lengths().astype(np.int16)
+        return timed(best_fit, sizes, 2048, repeats=7)[0]
 
     whole = MultiFileDataset(pattern, tokenizer, 10**7, chunking="split", token_cache_dir=folder)
     documents = to_hf_dataset(whole, cache_dir=folder).select_columns("input_ids")

@@ -60,7 +60,7 @@ class Rows(Recomputable, torch.utils.data.Dataset):
     @cached_property
     def lengths(self) -> np.ndarray:
         """The length of every row; of a pair, the longer side. No token is read."""
-        return self._row_table.lengths(None)
+        return self._row_table.lengths(None).astype(np.int64, copy=False)
 
     @property
     def report(self) -> Report:
@@ -135,6 +135,12 @@ class Rows(Recomputable, torch.utils.data.Dataset):
 
 def table_of(dataset: Rows) -> RowTable:
     return dataset._row_table
+
+
+def narrow_lengths(dataset: Rows) -> np.ndarray:
+    """The values of `dataset.lengths`, without making that array of eight bytes a row."""
+    is_ours = "lengths" not in vars(dataset) and type(dataset).lengths is Rows.lengths
+    return table_of(dataset).lengths(None) if is_ours else np.asarray(dataset.lengths)
 
 
 def is_customized(dataset: Rows) -> bool:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_multifile.cache.store import Store
+from hf_multifile.data.blocks import blocks, distinct, narrow_type
+from hf_multifile.data.documents import Documents
 from hf_multifile.data.holding import Chosen
 
 _MAX_MAPS = 8192  # the kernel allows a process about 65,000
@@ -20,32 +22,6 @@ class Frame(NamedTuple):
     suffix: tuple[int, ...] = ()
     merge_eos: bool = False  # the suffix is EOS, and a document that ends in EOS already goes without
     merge_bos: bool = False  # the same for the prefix and a document's start
-
-
-class Documents(NamedTuple):
-    """The documents in the layout, one array element each."""
-
-    offsets: np.ndarray  # where each starts, and then where the last one ends
-    sizes: np.ndarray  # its own tokens
-    prefixes: np.ndarray  # the positions before them
-
-    def containing(self, positions: np.ndarray) -> np.ndarray:
-        return np.minimum(np.searchsorted(self.offsets, positions, "right"), len(self.sizes)) - 1
-
-    def touched(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """For each document, whether some range holds part of it."""
-        size = len(self.offsets)
-        enters = np.bincount(self.containing(starts), minlength=size)
-        leaves = np.bincount(self.containing(stops - 1) + 1, minlength=size)
-        return np.cumsum(enters - leaves)[:-1] > 0
-
-    def own_tokens(self, starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-        """How many tokens of each range are no special tokens."""
-        positions = np.stack([starts, stops])
-        index = self.containing(positions)
-        inside = np.clip(positions - self.offsets[index] - self.prefixes[index], 0, self.sizes[index])
-        before = (np.cumsum(self.sizes) - self.sizes)[index] + inside
-        return before[1] - before[0]
 
 
 class _Offsets:
@@ -136,25 +112,29 @@ class Layout:
             self._run_documents.append(self._run_documents[-1] + begun)
 
     def stretches(self) -> Iterator[Measures]:
-        """Of every document, about a piece at a time."""
+        """Of every document, a block at a time."""
         fragments = []
         for index, run in enumerate(self.store.runs):
             fragments.append(self._measure(index, self.store.open(run)))
             if not run.open:
                 whole = Measures(*np.sum(fragments, axis=0)) if run.continued else fragments[0]
-                yield Measures(*(each[whole.widths > 0] for each in whole)) if self._has_gaps else whole
+                kept = Measures(*(each[whole.widths > 0] for each in whole)) if self._has_gaps else whole
+                yield from (Measures(*(each[block] for each in kept)) for block in blocks(len(kept.sizes)))
                 fragments = []
 
     @cached_property
     def documents(self) -> Documents:
         """Of a finished store."""
-        offsets, sizes = np.zeros(self._run_documents[-1] + 1, np.int64), np.empty(self._run_documents[-1], np.int64)
-        prefixes, at = np.empty(len(sizes), np.uint8), 0
-        for own, widths, before in self.stretches():
-            prefixes[at : at + len(own)] = before
-            sizes[at : at + len(own)], offsets[at + 1 : at + 1 + len(own)] = own, offsets[at] + np.cumsum(widths)
-            at += len(own)
-        return Documents(offsets, sizes, prefixes)
+        total, prefix, suffix = self._run_documents[-1], len(self.frame.prefix), len(self.frame.suffix)
+        offsets, at = np.zeros(total + 1, narrow_type(self.length)), 0
+        own_bos, own_eos = [], []
+        for sizes, widths, prefixes in self.stretches():
+            numbers = np.arange(at, at + len(sizes), dtype=narrow_type(total))
+            own_bos.append(numbers[prefixes < prefix])
+            own_eos.append(numbers[widths - sizes - prefixes < suffix])
+            offsets[at + 1 : at + 1 + len(sizes)] = offsets.item(at) + np.cumsum(widths)
+            at += len(sizes)
+        return Documents(offsets, prefix, suffix, np.concatenate(own_bos), np.concatenate(own_eos))
 
     def start_of(self, document: int) -> int:
         """`documents.offsets[document]`, without that array."""
@@ -242,10 +222,11 @@ class Layout:
             eos_entries = piece.eos_entries.data if frame.merge_eos else ()
             offsets: Any = _Offsets(starts, eos_entries, run.first, len(frame.prefix + frame.suffix))
         else:
-            offsets = np.concatenate([[0], np.cumsum(self._measure(index, piece).widths)]).data
+            ends = np.append(0, np.cumsum(self._measure(index, piece).widths))
+            offsets = ends.astype(narrow_type(ends.item(-1))).data
         if len(self._mapped) >= _MAX_MAPS:
             self._mapped.pop(next(iter(self._mapped)), None)
-        kept = np.unique(offsets).data if self._has_gaps else offsets
+        kept = distinct(np.asarray(offsets)).data if self._has_gaps else offsets
         mapped = self._mapped[index] = _MappedRun(
             piece.tokens, starts, offsets, () if run.continued else frame.prefix, kept, self._bos
         )

@@ -12,13 +12,14 @@ import numpy as np
 
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import checked, require, strict
-from hf_multifile.data.base import Rows, is_customized, table_of, with_table
+from hf_multifile.data.base import Rows, is_customized, narrow_lengths, table_of, with_table
+from hf_multifile.data.blocks import narrow_type
+from hf_multifile.data.drawing import draw, interleave
 from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.selection import Head, Selection
 from hf_multifile.data.table import Account, RowTable, account_once
 from hf_multifile.data.tally import Counts
 from hf_multifile.options import CollatorOptions, SplitBy, changed
-from hf_multifile.permutation import permute
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class Mix(Rows):
         assert isinstance(whole, MixTable)
         fraction = test_size / len(self) if test_size >= 1 and by == "row" else test_size
         splits = [source.train_test_split(fraction, seed, by) for source in whole.sources]
-        total = int(self.lengths.sum()) if whole.total_tokens or table is not whole else 0
+        total = int(narrow_lengths(self).sum()) if whole.total_tokens or table is not whole else 0
         totals = {"train": round(total * (1 - fraction)) or None, "test": None}
         return {
             side: with_table(self, whole.over([split[side] for split in splits], tokens))
@@ -95,15 +96,6 @@ def _shares(given: Any, names: list[str]) -> list[float]:
     return [weight / sum(given) for weight in given]
 
 
-def draw(lengths: np.ndarray, tokens: float, *seed: object) -> np.ndarray:
-    """Whole passes and then a random sample of the rows, as close to `tokens` as whole rows get."""
-    passes, rest = divmod(tokens, int(lengths.sum()))
-    orders = [permute(np.arange(len(lengths)), len(lengths), *seed, turn) for turn in range(int(passes) + 1)]
-    sizes = lengths[orders[-1]]
-    orders[-1] = orders[-1][np.cumsum(sizes) - sizes / 2 <= rest]
-    return np.concatenate(orders)
-
-
 class MixTable(RowTable):
     """Its items come from the source datasets, not from their tables, so that a subclass's overrides hold."""
 
@@ -142,16 +134,16 @@ class MixTable(RowTable):
         return len(self._drawn[0])
 
     def lengths(self, rows: np.ndarray | None) -> np.ndarray:
-        lengths = np.empty(self.size if rows is None else len(rows), np.int64)
+        lengths = np.empty(self.size if rows is None else len(rows), narrow_type(self.longest))
         for at, places, drawn in self.by_source(rows):
             lengths[places] = table_of(self.sources[at]).lengths(drawn)
         return lengths
 
     def item(self, row: int) -> Item:
-        return self.sources[self._drawn[0][row]][self._drawn[1][row]]
+        return self.sources[self._drawn[0][row]][self._drawn[1].item(row)]
 
     def locate(self, row: int) -> list[Location]:
-        return self.sources[self._drawn[0][row]].locate(self._drawn[1][row])
+        return self.sources[self._drawn[0][row]].locate(self._drawn[1].item(row))
 
     def account(self, rows: np.ndarray | None) -> Account:
         documents = served = added = repeated = quoting = 0
@@ -159,6 +151,7 @@ class MixTable(RowTable):
         tokens = [0] * len(self.sources)
         dropped, passes = Counter[str](), [0.0] * len(self.sources)
         for at, _, drawn in self.by_source(rows):
+            drawn.sort()  # in place, which spares the account a copy
             whole, table = self._undivided[at], table_of(self.sources[at])
             report, own = whole.report, account_once(table, drawn)
             documents, served = documents + report.documents, served + own.served
@@ -167,7 +160,7 @@ class MixTable(RowTable):
             dropped.update(report.dropped)
             dropped["not drawn into the mix"] += report.tokens_served - own.served
             tokens[at] = int(table.lengths(drawn).sum())
-            passes[at] = float(tokens[at] / whole.lengths.sum())
+            passes[at] = float(tokens[at] / narrow_lengths(whole).sum())
         sources = {
             name: {"tokens": count, "share": count / max(sum(tokens), 1), "passes": turns}
             for name, count, turns in zip(self.names, tokens, passes, strict=True)
@@ -185,7 +178,8 @@ class MixTable(RowTable):
         )
 
     def identity(self, rows: np.ndarray | None) -> Any:
-        counts = np.bincount(self._drawn[0] if rows is None else self._drawn[0][rows]).tolist()
+        sources = self._drawn[0] if rows is None else self._drawn[0][rows]
+        counts = [int(np.count_nonzero(sources == at)) for at in range(sources.max(initial=-1) + 1)]
         return [self._undivided[at].fingerprint for at in self.used], counts, self.seed
 
     def describe(self, name: str) -> str:
@@ -203,7 +197,7 @@ class MixTable(RowTable):
     def origins(self, rows: np.ndarray) -> np.ndarray:
         origins = np.empty(len(rows), np.int64)
         for at, places, drawn in self.by_source(rows):
-            origins[places] = table_of(self.sources[at]).origins(drawn) * len(self.sources) + at
+            origins[places] = table_of(self.sources[at]).origins(drawn).astype(np.int64) * len(self.sources) + at
         return origins
 
     def isolated(self, rows: np.ndarray) -> RowTable:
@@ -216,7 +210,9 @@ class MixTable(RowTable):
     def by_source(self, rows: np.ndarray | None) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each used source, which of `rows` are its, and their numbers there."""
         sources, drawn = (array if rows is None else array[rows] for array in self._drawn)
-        return ((at, sources == at, drawn[sources == at]) for at in self.used)
+        for at in self.used:
+            places = sources == at
+            yield at, places, drawn[places]
 
     @cached_property
     def _undivided(self) -> list[Rows]:
@@ -230,18 +226,21 @@ class MixTable(RowTable):
             corpus.open()
         if len({corpus.vocabulary_key for corpus in self.corpora}) > 1:
             raise ValueError("The sources of a mix have different tokenizers, so equal ids would mean different text.")
-        wanted: dict[int, float] = {at: int(self.sources[at].lengths.sum()) for at in self.used}
+        return interleave(self._draw_from_each())
+
+    def _draw_from_each(self) -> dict[int, np.ndarray]:
+        lengths = {at: narrow_lengths(self.sources[at]) for at in self.used}
+        wanted: dict[int, float] = {at: int(lengths[at].sum()) for at in self.used}
         if self.shares:
             total = self.total_tokens or min(wanted[at] / self.shares[at] for at in self.used)
             wanted = {at: total * self.shares[at] for at in self.used}
-        drawn = []
+        drawn = {}
         for at in self.used:
             source, tokens = self.sources[at], wanted[at]
-            drawn.append(draw(source.lengths, tokens, "mix", self.seed, at))
+            drawn[at] = draw(lengths[at], tokens, "mix", self.seed, at)
             name = f"Source {self.names[at]} of the mix ({source.files[0]})"
-            if not len(drawn[-1]):
+            if not len(drawn[at]):
                 raise ValueError(f"{name} gets {tokens:.3g} tokens, under one row. Raise its weight or total_tokens.")
-            if len(drawn[-1]) > len(source):
-                logger.warning(f"{name} is repeated: {tokens / source.lengths.sum():.3g} passes fill its share.")
-        order = np.argsort(np.concatenate([(np.arange(len(rows)) + 0.5) / len(rows) for rows in drawn]), kind="stable")
-        return np.repeat(self.used, [len(rows) for rows in drawn])[order], np.concatenate(drawn)[order]
+            if len(drawn[at]) > len(source):
+                logger.warning(f"{name} is repeated: {tokens / lengths[at].sum():.3g} passes fill its share.")
+        return drawn

@@ -110,7 +110,7 @@ class PairTable(RecordTable):
     @cached_property
     def _sizes(self) -> np.ndarray:
         """Each pair's own tokens, in two columns, or in one for sources alone."""
-        sizes = self.layout.documents.sizes.reshape(-1, 2)
+        sizes = np.diff(self.layout.documents.offsets).astype(np.int64).reshape(-1, 2)
         if not sizes[:, 1].any():
             return sizes[:, :1]
         if not sizes[:, 1].all():

@@ -9,6 +9,7 @@ import numpy as np
 
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import WrongType, require
+from hf_multifile.data.blocks import blocks, distinct, numbers_in, where
 from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.table import Account, RowTable, account_once
 from hf_multifile.data.tally import Counts
@@ -34,9 +35,13 @@ class Side(NamedTuple):
 
     def apply(self, table: RowTable, rows: np.ndarray | None) -> np.ndarray:
         if rows is None:
-            return np.flatnonzero(self.chosen(table.size))
-        distinct, which = np.unique(table.origins(rows), return_inverse=True)
-        return rows[self.chosen(len(distinct))[which]]
+            return where(self.chosen(table.size))
+        origins = table.origins(rows)
+        different = distinct(origins)
+        chosen, is_kept = self.chosen(len(different)), np.empty(len(rows), bool)
+        for block in blocks(len(rows)):
+            is_kept[block] = chosen[different.searchsorted(origins[block])]
+        return rows[is_kept]
 
     def key(self) -> tuple:
         return tuple(self)
@@ -48,7 +53,8 @@ class Side(NamedTuple):
         count = int(self.size) if self.size >= 1 else max(round(self.size * total), 1)
         require(count < total, "test_size", f"small enough to leave one of the {total} rows for training", self.size)
         is_test = np.zeros(total, bool)
-        is_test[permute(np.arange(count), total, "split", self.seed)] = True
+        for block in blocks(count):
+            is_test[permute(numbers_in(block), total, "split", self.seed)] = True
         return is_test if self.side == "test" else ~is_test
 
 

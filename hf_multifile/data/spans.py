@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hf_multifile.data.blocks import among
+
 Span = tuple[int, int, int]  # start, stop, context
 
 
@@ -20,14 +22,8 @@ class Spans(NamedTuple):
         return len(self.starts) if self.bounds is None else len(self.bounds) - 1
 
     def row(self, row: int) -> list[Span]:
-        spans = (row,) if self.bounds is None else range(self.bounds[row], self.bounds[row + 1])
-        return [(self.starts.item(at), self.stops.item(at), self.context.item(at)) for at in spans]
-
-    def take(self, rows: np.ndarray) -> "Spans":
-        bounds = None
-        if self.bounds is not None:
-            rows, bounds = members_of(self.bounds, rows), np.append(0, np.cumsum(np.diff(self.bounds)[rows]))
-        return Spans(self.starts[rows], self.stops[rows], self.context[rows], bounds)
+        spans = slice(row, row + 1) if self.bounds is None else slice(self.bounds[row], self.bounds[row + 1])
+        return list(zip(*(each[spans].tolist() for each in (self.starts, self.stops, self.context)), strict=True))
 
     def lengths(self) -> np.ndarray:
         widths = self.stops - self.starts
@@ -59,27 +55,9 @@ def borrow(spans: Spans, which: np.ndarray) -> Spans:
     return spans._replace(starts=spans.starts - which, context=spans.context + which)
 
 
-def keep_unshared_loans(spans: Spans) -> Spans:
-    """A borrowed token whose lender is not among the spans repeats nothing, so it counts as its borrower's own."""
-    return spans._replace(context=spans.context * np.isin(spans.starts, spans.stops - 1))
-
-
-def settle_loans(spans: Spans, lent: np.ndarray) -> Spans:
-    """`spans` are some of a chunking's. A `lent` token that they share with the others stays with its borrower."""
-    gives_up = np.isin(spans.stops - 1, np.setdiff1d(lent, spans.starts[spans.context > 0]))
-    return keep_unshared_loans(spans)._replace(stops=spans.stops - gives_up)
-
-
-def isolate(spans: Spans, rows: np.ndarray) -> Spans:
-    """`spans` are the ascending `rows` of a chunking. Cut the context that they share with its other rows."""
-    opens = np.diff(rows, prepend=-2) > 1
-    starts = np.maximum(spans.starts, np.maximum.accumulate((spans.starts + spans.context) * opens))
-    return Spans(starts, spans.stops, spans.context - (starts - spans.starts))
-
-
 def trim_separators(spans: Spans, offsets: np.ndarray) -> Spans:
     """Drop the separator, a document's last position, where it stands at a row's edge and so separates nothing."""
-    leads, trails = (offsets[np.searchsorted(offsets, ends)] == ends for ends in (spans.starts + 1, spans.stops))
+    leads, trails = among(spans.starts + 1, offsets), among(spans.stops, offsets)
     starts = spans.starts + leads
     stops = np.maximum(spans.stops - trails, starts)
     return Spans(starts, stops, np.clip(spans.context - leads, 0, stops - starts))

@@ -9,6 +9,7 @@ import numpy as np
 
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.store import Location
+from hf_multifile.data.blocks import distinct
 from hf_multifile.data.holding import DocumentSide
 from hf_multifile.data.report import Report
 from hf_multifile.data.row_formats.base import Item, RowFormat
@@ -45,6 +46,7 @@ class RowTable(Recomputable, abc.ABC):
     """Computes rows from the token cache, by number. Where a method takes `rows`, None means all of them.
 
     A dataset is a thin shell around one, so that a split or a selection is the same shell around another table.
+    `rows` may come in a narrow type.
     """
 
     format: RowFormat
@@ -58,7 +60,8 @@ class RowTable(Recomputable, abc.ABC):
         """The number of rows. It tokenizes what the cache lacks."""
 
     @abc.abstractmethod
-    def lengths(self, rows: np.ndarray | None) -> np.ndarray: ...
+    def lengths(self, rows: np.ndarray | None) -> np.ndarray:
+        """Perhaps in a narrow type."""
 
     @abc.abstractmethod
     def item(self, row: int) -> Item: ...
@@ -159,9 +162,9 @@ class RowTable(Recomputable, abc.ABC):
 
 def account_once(table: RowTable, rows: np.ndarray) -> Account:
     """The account of rows that may be named twice: a copy's tokens count as repeated."""
-    distinct = np.unique(rows)
-    once = table.account(distinct)
-    if len(distinct) == len(rows):
+    different = distinct(rows)
+    once = table.account(different)
+    if len(different) == len(rows):
         return once
     every = table.account(rows)
     repeated = every.repeated + every.served - once.served

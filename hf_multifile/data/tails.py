@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_multifile.data.base import Rows, table_of, with_table
+from hf_multifile.data.blocks import where
 from hf_multifile.data.mixing import MixTable
 from hf_multifile.data.selection import Selection, Side
 from hf_multifile.data.table import RowTable
@@ -34,9 +35,10 @@ class _Documents(NamedTuple):
 
     def apply(self, table: RowTable, rows: np.ndarray | None) -> np.ndarray:
         assert isinstance(table, TextTable) and rows is None
-        documents = table.chunking.layout.documents
-        of_rows = documents.containing(table.chunking.take(np.arange(table.size)).starts)
-        return np.flatnonzero(self.side.chosen(len(documents.sizes))[of_rows])
+        chunking, documents = table.chunking, table.chunking.layout.documents
+        chosen = self.side.chosen(documents.total)
+        parts = [chosen[documents.containing(chunking.take(block).starts)] for block in chunking.in_blocks(None)]
+        return where(np.concatenate(parts))
 
     def key(self) -> tuple:
         return "documents", *self.side

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any
 
@@ -10,12 +11,14 @@ import numpy as np
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import require
+from hf_multifile.data.blocks import distinct, joined, narrow_type
 from hf_multifile.data.chunkings import CHUNKINGS
 from hf_multifile.data.chunkings.base import Chunking, Geometry
 from hf_multifile.data.holding import Chosen, DocumentSide, choose
+from hf_multifile.data.isolation import Isolation, borrowed, without_lender
 from hf_multifile.data.layout import Frame, Layout
 from hf_multifile.data.row_formats.base import Item, TextFormat
-from hf_multifile.data.spans import Span, Spans, isolate, keep_unshared_loans, settle_loans, trim_separators
+from hf_multifile.data.spans import Span, Spans, trim_separators
 from hf_multifile.data.table import Account, RowTable, call_text, finish_text
 from hf_multifile.data.tally import Counts, tally
 from hf_multifile.options import RowOptions
@@ -66,8 +69,11 @@ class TextTable(RowTable):
         return Geometry(width, overlap, separator, self.options.drop_remainder, lends)
 
     def lengths(self, rows: np.ndarray | None) -> np.ndarray:
-        lengths = self.chunking.lengths() if rows is None and not self._trims else self._spans(rows).lengths()
-        return lengths + self._wrapping if self._wrapping else lengths  # equal lengths take no memory
+        if rows is None and not self._trims:
+            lengths = self.chunking.lengths()  # equal lengths take no memory
+            return lengths.astype(narrow_type(self.longest)) + self._wrapping if self._wrapping else lengths
+        parts = (spans.lengths() + self._wrapping for spans in self._in_blocks(rows))
+        return joined(parts, self.size if rows is None else len(rows), self.longest)
 
     def item(self, row: int) -> Item:
         return self.format.item(self.chunking.layout, self.corpus.specials[0], self._row(row))
@@ -85,11 +91,8 @@ class TextTable(RowTable):
             served = (self._chosen or store).tokens - sum(self.leftovers().values()) - truncated
             total, repeated = chunking.total + chunking.rows * self._wrapping, chunking.repeated
         else:
-            spans, every = self._spans(rows), chunking.layout.documents
-            spans = keep_unshared_loans(spans) if self._has_loans else spans
-            served = int(every.own_tokens(spans.starts + spans.context, spans.stops).sum())
-            total, repeated = int(spans.lengths().sum()) + spans.rows * self._wrapping, int(spans.context.sum())
-            documents = documents if rows is None else int(every.touched(spans.starts, spans.stops).sum())
+            total, served, repeated, touched = self._count(rows)
+            documents = documents if rows is None else touched
         return Account(documents, served, total - served - repeated, repeated, {"truncated": truncated})
 
     def leftovers(self) -> dict[str, int]:
@@ -109,7 +112,7 @@ class TextTable(RowTable):
         return call_text(name, self, f"block_size={self.longest}", self.options)
 
     def isolated(self, rows: np.ndarray) -> RowTable:
-        return _Isolated(self, np.unique(rows)) if self.chunking.repeated else self
+        return _Isolated(self, distinct(rows)) if self.chunking.repeated else self
 
     def by_file(self) -> list[Counts]:
         store = self.chunking.layout.store
@@ -148,9 +151,26 @@ class TextTable(RowTable):
     def _take(self, rows: np.ndarray) -> Spans:
         return self.chunking.take(rows)
 
-    def _spans(self, rows: np.ndarray | None) -> Spans:
-        spans = self._take(np.arange(self.size) if rows is None else rows)
+    def _spans(self, rows: np.ndarray) -> Spans:
+        spans = self._take(rows)
         return trim_separators(spans, self.chunking.layout.documents.offsets) if self._trims else spans
+
+    def _in_blocks(self, rows: np.ndarray | None) -> Iterator[Spans]:
+        return map(self._spans, self.chunking.in_blocks(rows))
+
+    def _count(self, rows: np.ndarray | None) -> tuple[int, int, int, int]:
+        """The positions in these rows, the tokens that they serve and repeat, and the documents that they touch."""
+        every = self.chunking.layout.documents
+        touched, total, served, repeated = np.zeros(every.total, bool), 0, 0, 0
+        for spans in self._in_blocks(rows):
+            total += int(spans.lengths().sum()) + spans.rows * self._wrapping
+            served += every.own_tokens(spans.starts + spans.context, spans.stops)
+            repeated += int(spans.context.sum())
+            every.mark(touched, spans.starts, spans.stops)
+        if self._has_loans:  # a borrowed token whose lender is not among the rows repeats nothing
+            own = without_lender(borrowed(self._in_blocks(rows)), self._in_blocks(rows))
+            served, repeated = served + every.own_tokens(own, own + 1), repeated - len(own)
+        return total, served, repeated, int(np.count_nonzero(touched))
 
     def _documents_in(self, spans: list[Span]) -> list[Location]:
         entries = (entry for start, stop, _ in spans for entry in self.chunking.layout.entries(start, stop))
@@ -162,18 +182,14 @@ class _Isolated(TextTable):
 
     def __init__(self, table: TextTable, rows: np.ndarray) -> None:
         super().__init__(table.corpus, table.format, table.longest, table.options)
-        self.chunking, self.rows, self.sides = table.chunking, rows, table.sides
-        if table.options.overlap:
-            self.spans = isolate(self.chunking.take(rows), rows)
-        else:
-            every = self.chunking.take(np.arange(table.size))
-            self.spans = settle_loans(every.take(rows), every.starts[every.context > 0])
+        self.chunking, self.sides = table.chunking, table.sides
+        self.isolation = Isolation(self.chunking, rows)
 
     def _row(self, row: int) -> list[Span]:
-        return self.spans.row(int(self.rows.searchsorted(row)))
+        return list(map(self.isolation.span, self.chunking.row(row)))
 
     def _take(self, rows: np.ndarray) -> Spans:
-        return self.spans.take(self.rows.searchsorted(rows))
+        return self.isolation.spans(self.chunking.take(rows))
 
 
 class GrowingTable(TextTable):

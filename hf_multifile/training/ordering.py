@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from hf_multifile.checks import require
+from hf_multifile.data.base import Rows, narrow_lengths
 from hf_multifile.data.collators import Padding
 from hf_multifile.data.stream import RowStream, StreamReader
 from hf_multifile.errors import printable
@@ -65,6 +66,8 @@ def _limited(batching: Batching, batch_size: int) -> Batching:
 
 
 def _lengths(dataset: Any) -> np.ndarray:
+    if isinstance(dataset, Rows):
+        return narrow_lengths(dataset)
     if hasattr(dataset, "lengths"):
         return np.asarray(dataset.lengths)
     has_ids = isinstance(dataset, datasets.Dataset) and "input_ids" in dataset.column_names

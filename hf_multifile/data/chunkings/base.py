@@ -1,10 +1,12 @@
 """What every chunking can say."""
 
 import abc
+from collections.abc import Iterator
 from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from hf_multifile.data.blocks import blocks, numbers_in
 from hf_multifile.data.layout import Layout
 from hf_multifile.data.spans import Span, Spans
 from hf_multifile.options import SampleBy
@@ -27,6 +29,7 @@ class Chunking(abc.ABC):
     rows: int
     total: int  # positions in all rows
     repeated = 0  # of those, how many are context
+    most_spans = 1  # in one row
 
     def __init__(self, layout: Layout, geometry: Geometry) -> None:
         self.layout = layout
@@ -36,10 +39,17 @@ class Chunking(abc.ABC):
     def row(self, row: int) -> list[Span]: ...
 
     @abc.abstractmethod
-    def take(self, rows: np.ndarray) -> Spans: ...
+    def take(self, rows: np.ndarray) -> Spans:
+        """Of int64 rows, as `in_blocks` gives them."""
 
     @abc.abstractmethod
-    def lengths(self) -> np.ndarray: ...
+    def lengths(self) -> np.ndarray:
+        """Of all rows, perhaps in a narrow type."""
+
+    def in_blocks(self, rows: np.ndarray | None) -> Iterator[np.ndarray]:
+        """These rows, or all, as int64 and so few at a time that their spans take little memory."""
+        for block in blocks(self.rows if rows is None else len(rows), self.most_spans):
+            yield numbers_in(block) if rows is None else rows[block].astype(np.int64)
 
     def remainder(self) -> int:
         """The documents' tokens after the last row."""

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from hf_multifile.data.blocks import joined, narrow_type
 from hf_multifile.data.chunkings.base import Chunking, Geometry
 from hf_multifile.data.layout import Layout
 from hf_multifile.data.spans import Span, Spans, borrow, windows
@@ -17,12 +18,12 @@ class Split(Chunking):
     def __init__(self, layout: Layout, geometry: Geometry) -> None:
         super().__init__(layout, geometry)
         self.rows = self.total = 0
-        later, skipped, context = [np.array([-1])], [np.array([0])], [np.array([0])]
+        later, skipped, context = [np.array([-1])], [np.zeros(1, np.int8)], [np.zeros(1, np.int8)]
         for spans in self._by_stretch():
             at = np.flatnonzero(spans.starts)
             later.append(self.rows + at)
-            skipped.append(spans.starts[at])
-            context.append(spans.context[at])
+            skipped.append(spans.starts[at].astype(narrow_type(layout.length)))
+            context.append(spans.context[at].astype(narrow_type(self.width)))
             self.rows, self.total = self.rows + spans.rows, self.total + int(spans.lengths().sum())
         # The rows that are not their document's first, after a sentinel; where in it each starts; and its context.
         self._later, self._skipped, self._context = map(np.concatenate, (later, skipped, context))
@@ -34,12 +35,12 @@ class Split(Chunking):
         return [(start, min(start + self.width, end), context)]
 
     def take(self, rows: np.ndarray) -> Spans:
-        (documents, skipped, context), offsets = self._find(rows), self.layout.documents.offsets
-        starts, ends = offsets[documents] + skipped, offsets[documents + 1] - self.separator
-        return Spans(starts, np.minimum(starts + self.width, ends), context)
+        (documents, skipped, context), every = self._find(rows), self.layout.documents
+        starts, ends = every.starts(documents) + skipped, every.starts(documents + 1) - self.separator
+        return Spans(starts, np.minimum(starts + self.width, ends), context.astype(np.int64))
 
     def lengths(self) -> np.ndarray:
-        return np.concatenate([spans.lengths() for spans in self._by_stretch()])
+        return joined((spans.lengths() for spans in self._by_stretch()), self.rows, self.width)
 
     def _find(self, rows: np.ndarray | int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's document, where in it the row starts, and its context."""
@@ -63,7 +64,8 @@ class Truncate(Split):
     def truncated(self, rows: np.ndarray | None) -> int:
         if rows is None:
             return sum(self._cut_off(stretch.sizes, stretch.prefixes) for stretch in self.layout.stretches())
-        return self._cut_off(self.layout.documents.sizes[rows], self.layout.documents.prefixes[rows])
+        every = self.layout.documents
+        return sum(self._cut_off(every.sizes(block), every.prefixes(block)) for block in self.in_blocks(rows))
 
     def _cut_off(self, sizes: np.ndarray, prefixes: np.ndarray) -> int:
         return int(np.clip(sizes + prefixes - self.width, 0, sizes).sum())

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_multifile.checks import require
+from hf_multifile.data.blocks import narrow_type
 from hf_multifile.training.orders.base import DataOrder, Facts, Team
 from hf_multifile.training.orders.costs import RowCosts, checksum
-from hf_multifile.training.orders.cutting import cut, sort_in_pools, split_up
+from hf_multifile.training.orders.cutting import cut, cut_in_order, sort_in_pools, split_up
 
 _REDRAWS = 4
 
@@ -38,13 +39,12 @@ class BudgetOrder(DataOrder):
         self._shuffle_batches = self._shuffle if batching.shuffle_batches is None else batching.shuffle_batches
         first = self._draw(0, 0)
         self.count = self._fix_count(len(first.bounds) - 1, int(first.bounds[-1]))
-        self._epoch = self._arrange(0, first)
+        self._epoch: _Epoch | None = self._arrange(0, first)
 
     def batch(self, epoch: int, index: int) -> list[int]:
-        if self._epoch.number != epoch and (self._shuffle or self._shuffle_batches):
-            draws = (self._draw(epoch, attempt) for attempt in range(_REDRAWS))
-            fitting = (draw for draw in draws if self._fits(draw.bounds))
-            self._epoch = self._arrange(epoch, next(fitting, None) or self._draw(0, 0))
+        if self._epoch is None or (self._epoch.number != epoch and (self._shuffle or self._shuffle_batches)):
+            self._epoch = None  # so that only one is in memory
+            self._epoch = self._arrange(epoch, self._fitting_draw(epoch))
         return self._epoch.rows[self._epoch.starts[index] : self._epoch.stops[index]].tolist()
 
     def identity(self) -> Facts:
@@ -64,20 +64,27 @@ class BudgetOrder(DataOrder):
             "batches_per_epoch": self.count,
         }
 
+    def _fitting_draw(self, epoch: int) -> _Draw:
+        for attempt in range(_REDRAWS):
+            draw = self._draw(epoch, attempt)
+            if self._fits(draw.bounds):
+                return draw
+            del draw
+        return self._draw(0, 0)
+
     def _fits(self, bounds: np.ndarray) -> bool:
         return bounds[-1] >= self.count if self.batching.drop_last else len(bounds) - 1 <= self.count
 
     def _draw(self, epoch: int, attempt: int) -> _Draw:
         size, batching = len(self.rows), self.batching
-        order = np.arange(size)
+        order = np.arange(size, dtype=narrow_type(size))
         if self._shuffle:
             np.random.default_rng([self.seed, epoch, attempt]).shuffle(order)
         if batching.sort != "none":
-            order = sort_in_pools(order, self.rows.shortness, batching.pool_size if batching.sort == "pool" else size)
-        costs = self.rows.costs[order]
-        bounds = cut(costs, batching)
+            sort_in_pools(order, self.rows.lengths, batching.pool_size if batching.sort == "pool" else size)
+        bounds = cut_in_order(self.rows.costs, order, batching)
         if batching.drop_last:  # the last batch is partial if it has room for its last row again
-            last = costs[bounds[-2] :]
+            last = self.rows.costs[order[bounds[-2] :]]
             bounds = bounds[:-1] if len(cut(np.append(last, last[-1]), batching)) == 2 else bounds
         return _Draw(order, bounds)
 
@@ -93,7 +100,7 @@ class BudgetOrder(DataOrder):
             )
         # The count varies by about the root of the number of places where it is rounded up.
         places = {"none": batches, "pool": min(rows // batching.pool_size, batches), "global": 0}[batching.sort]
-        varies = self._shuffle and batching.max_tokens and self.rows.shortness.any()
+        varies = self._shuffle and batching.max_tokens and self.rows.lengths.min() < self.rows.lengths.max()
         wanted = batches + (math.isqrt(places) if varies and places > 1 else 0)
         return min(-(-wanted // ranks) * ranks, rows - rows % ranks)
 

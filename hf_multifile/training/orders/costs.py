@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from hf_multifile.checks import require
+from hf_multifile.data.blocks import blocks
 from hf_multifile.data.collators import Padding
 from hf_multifile.hashing import digest
 from hf_multifile.training.batching import Batching
@@ -24,16 +25,15 @@ class RowCosts:
         lengths = np.asarray(lengths)
         valid = lengths.ndim == 1 and len(lengths) and lengths.dtype.kind in "iu" and lengths.min() >= 1
         require(valid, "lengths", "positive integers, one for each row", lengths)
-        self.batching, self.name, longest = batching, name, int(lengths.max())
+        self.batching, self.name = batching, name
         self.lengths = self.costs = _narrow(lengths)
-        self.shortness = longest - self.lengths
         self.padding = None  # unless it changes a cost
         if callable(batching.batch_cost):
             self.costs = np.asarray(batching.batch_cost(lengths.astype(np.int64)))
             valid = self.costs.shape == lengths.shape and self.costs.min() >= 0
             require(valid, "batch_cost's result", "one cost of at least 0 for each length", self.costs)
         elif padding and padding != Padding() and batching.max_tokens and batching.batch_cost == "padded":
-            self.costs = _narrow(padding.width(lengths.astype(np.int64)))
+            self.costs = _padded(self.lengths, padding)
             self.padding = None if np.array_equal(self.costs, lengths) else padding
 
     def __len__(self) -> int:
@@ -54,6 +54,13 @@ def checksum(values: np.ndarray) -> str:
     return digest(data=values.tobytes())
 
 
+def _padded(lengths: np.ndarray, padding: Padding) -> np.ndarray:
+    widths = np.empty(len(lengths), np.min_scalar_type(int(padding.width(int(lengths.max())))))
+    for block in blocks(len(lengths)):
+        widths[block] = padding.width(lengths[block].astype(np.int64))
+    return widths
+
+
 def _narrow(lengths: np.ndarray) -> np.ndarray:
-    """Small types are sorted by radix."""
+    """Small types are sorted by radix. A checkpoint's checksum is of this type's bytes."""
     return lengths.astype(np.min_scalar_type(int(lengths.max())))

@@ -6,17 +6,41 @@ from bisect import bisect_right
 
 import numpy as np
 
+from hf_multifile.data.blocks import blocks, ranks_from_largest
 from hf_multifile.training.batching import Batching
 
 _CLOSE_ENOUGH = 0.01  # of a budget, to end the search for the lowest
 
 
-def sort_in_pools(order: np.ndarray, shortness: np.ndarray, pool_size: int) -> np.ndarray:
-    """Each pool of `order` from long to short. Equal rows keep their order."""
-    keys, full = shortness[order], len(order) - len(order) % pool_size
-    places = np.argsort(keys[:full].reshape(-1, pool_size), axis=1, kind="stable")
-    places += np.arange(0, full, pool_size)[:, None]
-    return order[np.append(places, full + np.argsort(keys[full:], kind="stable"))]
+def longest_first(lengths: np.ndarray) -> np.ndarray:
+    """A stable `argsort` of the last axis, from long to short."""
+    return np.argsort(~lengths, kind="stable")
+
+
+def sort_in_pools(order: np.ndarray, lengths: np.ndarray, pool_size: int) -> None:
+    """Sort each pool of `order` from long to short, in place. Equal rows keep their order."""
+    if pool_size >= len(order):
+        for rows, ranks in ranks_from_largest(lengths, order.copy()):
+            order[ranks] = rows
+        return
+    full = len(order) - len(order) % pool_size
+    pools = order[:full].reshape(-1, pool_size)
+    for some in (*(pools[block] for block in blocks(len(pools), pool_size)), order[full:]):
+        some[:] = np.take_along_axis(some, longest_first(lengths[some]), axis=-1)
+
+
+def cut_in_order(costs: np.ndarray, order: np.ndarray, batching: Batching) -> np.ndarray:
+    """`cut(costs[order], batching)`, a block at a time. The batch that a block ends in is cut again with the next."""
+    if costs.dtype.kind == "f":  # their sums would round differently
+        return cut(costs[order], batching)
+    starts, start, due = [], 0, 0
+    for block in blocks(len(order)):
+        if block.stop >= min(due, len(order)):
+            bounds = start + cut(costs[order[start : block.stop]], batching)
+            starts.append(bounds[:-2])
+            start = bounds.item(-2)
+            due = start + 2 * (block.stop - start)  # so a batch of many blocks is not cut anew for each
+    return np.concatenate([*starts, [start, len(order)]])
 
 
 def cut(costs: np.ndarray, batching: Batching, budget: float | None = None) -> np.ndarray:
@@ -80,13 +104,19 @@ def batch_costs(costs: np.ndarray, bounds: np.ndarray, batching: Batching) -> np
     return found
 
 
-def cut_at_marks(lengths: np.ndarray, count: int) -> np.ndarray:
-    """The bounds of `count` runs of rows, each at the row end nearest to an equal share. None is empty."""
-    ends, nth = np.append(0, np.cumsum(lengths, dtype=np.int64)), np.arange(count + 1)
-    marks = nth * (ends[-1] / count)
-    after = np.searchsorted(ends, np.ceil(marks).astype(np.int64)).clip(1, len(lengths))
-    bounds = after - (marks - ends[after - 1] < ends[after] - marks)
-    return np.minimum(np.maximum.accumulate(bounds - nth), len(lengths) - count) + nth
+def cut_at_marks(lengths: np.ndarray, order: np.ndarray, count: int) -> np.ndarray:
+    """The bounds of `count` runs of `order`, each at the row end nearest to an equal share. None is empty."""
+    nth = np.arange(count + 1)
+    marks = nth * (lengths.sum(dtype=np.int64) / count)
+    whole_marks, bounds = np.ceil(marks).astype(np.int64), np.full(count + 1, len(order))
+    tokens = done = 0
+    for block in blocks(len(order)):
+        ends = tokens + np.append(0, np.cumsum(lengths[order[block]], dtype=np.int64))
+        inside = slice(done, int(whole_marks.searchsorted(ends[-1], "right")))
+        after = ends.searchsorted(whole_marks[inside]).clip(1)
+        bounds[inside] = block.start + after - (marks[inside] - ends[after - 1] < ends[after] - marks[inside])
+        tokens, done = ends.item(-1), inside.stop
+    return np.minimum(np.maximum.accumulate(bounds - nth), len(order) - count) + nth
 
 
 def split_up(bounds: np.ndarray, count: int) -> np.ndarray:

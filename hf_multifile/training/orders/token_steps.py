@@ -8,9 +8,10 @@ import numpy as np
 import xxhash
 
 from hf_multifile.checks import require
+from hf_multifile.data.blocks import narrow_type
 from hf_multifile.training.orders.base import DataOrder, Facts, Team
 from hf_multifile.training.orders.costs import RowCosts, checksum
-from hf_multifile.training.orders.cutting import batch_costs, cut_at_marks, cut_evenly
+from hf_multifile.training.orders.cutting import batch_costs, cut_at_marks, cut_evenly, longest_first
 
 
 class _Epoch(NamedTuple):
@@ -55,7 +56,7 @@ class TokenStepOrder(DataOrder):
         step, rank = divmod(index, ranks)
         rows = self._rows(epoch, step)
         if batching.sort != "none":
-            rows = rows[np.argsort(self.rows.shortness[rows], kind="stable")]
+            rows = rows[longest_first(self.rows.lengths[rows])]
         costs = self.rows.costs[rows]
         bounds = cut_evenly(costs, batching, ranks)
         # Batches of like cost run side by side, and the ranks take turns at being first.
@@ -77,8 +78,9 @@ class TokenStepOrder(DataOrder):
 
     def _rows(self, epoch: int, step: int) -> np.ndarray:
         if self._epoch is None or self._epoch.number != epoch:
-            rows = np.arange(len(self.rows))
+            self._epoch = None  # so that only one is in memory
+            rows = np.arange(len(self.rows), dtype=narrow_type(len(self.rows)))
             if self.seed is not None:  # numpy promises that RandomState, unlike Generator, is the same in every version
                 np.random.RandomState(xxhash.xxh32_intdigest(f"{self.seed} {epoch}".encode())).shuffle(rows)
-            self._epoch = _Epoch(epoch, rows, cut_at_marks(self.rows.lengths[rows], self.count // self.team.ranks))
+            self._epoch = _Epoch(epoch, rows, cut_at_marks(self.rows.lengths, rows, self.count // self.team.ranks))
         return self._epoch.rows[self._epoch.bounds[step] : self._epoch.bounds[step + 1]]
