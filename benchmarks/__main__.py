@@ -6,7 +6,7 @@ from typing import Any
 import datasets
 import transformers
 
-from benchmarks import chat, choosing, memory, rows, scale, tokenizing, translation
+from benchmarks import chat, choosing, memory, rows, scale, serving, tokenizing, translation
 from benchmarks.measure import CORES, Results
 
 # Each job, by the flag that gives its data.
@@ -16,7 +16,7 @@ JOBS = {
         tokenizing.lines,
         tokenizing.small_files,
         tokenizing.tokenizers,
-        rows.serving,
+        serving.serving,
         scale.tenfold,
     ),
     "jsonl": (tokenizing.jsonl, rows.packing, choosing.choosing),

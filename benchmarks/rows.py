@@ -1,35 +1,14 @@
-"""Serving, packing and batch planning."""
+"""Packing and batch planning."""
 
-import itertools
 from typing import Any
 
 import numpy as np
-import torch
 
 from benchmarks.measure import GPT2, Results, in_process, measure, timed
-from benchmarks.tokenizing import BLOCK
 from hf_multifile import Batching, MultiFileDataset, TokenBatchSampler, TokenStepSampler, to_hf_dataset
 from hf_multifile.data.base import table_of
 from hf_multifile.data.chunkings.pack import Pack, best_fit
 from hf_multifile.data.spans import windows
-
-
-def _serving(folder: str, tokenizer: Any, pattern: str) -> dict[str, float]:
-    def rate(rows: Any, collate: Any) -> float:
-        loader = torch.utils.data.DataLoader(rows, 8, shuffle=True, collate_fn=collate, drop_last=True)
-        seconds, batches = timed(lambda: sum(1 for _ in itertools.islice(loader, 3000)), repeats=5)
-        return batches * 8 * BLOCK / seconds / 1e6
-
-    dataset = MultiFileDataset(pattern, tokenizer, BLOCK, token_cache_dir=folder)
-    own, peer = (
-        rate(dataset, dataset.collator()),
-        rate(to_hf_dataset(dataset, cache_dir=folder).with_format("torch"), None),
-    )
-    return {"M tokens/s": own, "datasets M tokens/s": peer, "x datasets": own / peer}
-
-
-def serving(flags: Any) -> Results:
-    return {"shuffled batches of 8 x 1,024": measure(_serving, GPT2, flags.text).value}
 
 
 def _packing(folder: str, tokenizer: Any, pattern: str) -> dict[str, float]:

@@ -13,8 +13,8 @@ import torch
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import require, strict
 from hf_multifile.data.holding import DocumentSide
+from hf_multifile.data.items import Item, Items
 from hf_multifile.data.report import Report
-from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.selection import Indices, Pick, Selection, Side
 from hf_multifile.data.showing import show_item
 from hf_multifile.data.table import Recomputable, RowTable
@@ -43,8 +43,7 @@ class Rows(Recomputable, torch.utils.data.Dataset):
         """A DataLoader's way in: some formats read a batch faster than its rows."""
         if type(self).__getitem__ is not Rows.__getitem__:  # a subclass that changes the items must see each of them
             return [self[row] for row in rows]
-        table = self._row_table
-        return table.items(list(map(table.checked, map(operator.index, rows))))
+        return list(_items(self._row_table, rows))
 
     def __iter__(self) -> Iterator[Item]:
         return (self[row] for row in range(len(self)))
@@ -135,6 +134,18 @@ class Rows(Recomputable, torch.utils.data.Dataset):
 
 def table_of(dataset: Rows) -> RowTable:
     return dataset._row_table
+
+
+def fetch(dataset: Any, rows: list[int]) -> Items:
+    """What a DataLoader would get of any dataset, except that our own rows may stay joined."""
+    kind = type(dataset)
+    if isinstance(dataset, Rows) and kind.__getitem__ is Rows.__getitem__ and kind.__getitems__ is Rows.__getitems__:
+        return _items(dataset._row_table, rows)
+    return list(dataset.__getitems__(rows) if hasattr(dataset, "__getitems__") else map(dataset.__getitem__, rows))
+
+
+def _items(table: RowTable, rows: list[int]) -> Items:
+    return table.items(list(map(table.checked, map(operator.index, rows))))
 
 
 def narrow_lengths(dataset: Rows) -> np.ndarray:

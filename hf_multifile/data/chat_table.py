@@ -13,8 +13,8 @@ from hf_multifile.cache.schema import Run
 from hf_multifile.cache.store import Location, Store
 from hf_multifile.data.chunkings.pack import best_fit
 from hf_multifile.data.holding import DocumentSide
+from hf_multifile.data.items import Item
 from hf_multifile.data.record_table import RecordTable
-from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.row_formats.causal import Causal
 from hf_multifile.data.row_formats.chat import chat_item
 from hf_multifile.data.row_formats.packed import Packed

@@ -1,6 +1,5 @@
 """From items to batches. Padding is masked by position, so a pad id that equals EOS hides no label."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,8 +7,7 @@ import numpy as np
 import torch
 
 from hf_multifile.compat import wrapped
-
-Items = Sequence[Mapping[str, Any]]
+from hf_multifile.data.items import Items, column_of, keys_of
 
 
 class Padding(NamedTuple):
@@ -35,7 +33,7 @@ class Collator:
         ids, filled = self.pad(items, "input_ids", self.pad_id)
         mask = torch.ones_like(ids) if filled is None else torch.from_numpy(filled.astype(np.int64))
         batch = {"input_ids": ids, "attention_mask": mask}
-        if "labels" in items[0]:
+        if "labels" in keys_of(items):
             batch["labels"] = self.pad(items, "labels", -100)[0]
         return batch
 
@@ -45,16 +43,11 @@ class Collator:
 
     def pad(self, items: Items, key: str, value: int) -> tuple[torch.Tensor, np.ndarray | None]:
         """The padded rows, and which places are not padding; None if all."""
-        rows = [item[key] for item in items]
-        if not isinstance(rows[0], torch.Tensor):  # rows of a datasets.Dataset
-            rows = [torch.tensor(row, dtype=torch.int64) for row in rows]
-        elif (whole := _already_joined(rows)) is not None and self.padding.width(whole.shape[1]) == whole.shape[1]:
-            return whole, None
-        sizes, flat = list(map(torch.Tensor.numel, rows)), torch.cat(rows)
-        width = int(self.padding.width(max(sizes)))
+        flat, sizes = column_of(items, key)
+        width = int(self.padding.width(max(sizes))) if self.pad_to or self.pad_to_multiple_of else max(sizes)
         if min(sizes) == width:
             return flat.view(-1, width), None
-        padded, filled = np.full((len(rows), width), value, np.int64), np.arange(width) < np.array(sizes)[:, None]
+        padded, filled = np.full((len(sizes), width), value, np.int64), np.arange(width) < np.array(sizes)[:, None]
         padded[filled] = flat.numpy()
         return torch.from_numpy(padded), filled
 
@@ -72,16 +65,3 @@ def padding_of(collate: Any) -> Padding:
     is_fixed = getattr(collator, "padding", None) == "max_length"
     pad_to = (collator.max_length or collator.tokenizer.model_max_length) if is_fixed else 0
     return Padding(pad_to, getattr(collator, "pad_to_multiple_of", None) or 1)
-
-
-def _already_joined(rows: list[torch.Tensor]) -> torch.Tensor | None:
-    """The tensor whose rows these are, if a dataset read them into one. The Trainers pass items on in new lists."""
-    first = rows[0]
-    start, step = first.data_ptr(), first.nbytes
-    if not step or first.untyped_storage().nbytes() != step * len(rows) or first.storage_offset():
-        return None
-    if list(map(torch.Tensor.data_ptr, rows)) != list(range(start, start + step * len(rows), step)):
-        return None
-    if any(row.nbytes != step for row in rows):
-        return None
-    return first.as_strided((len(rows), len(first)), (len(first), 1))

@@ -1,6 +1,6 @@
 """The store seen as one sequence in which every document has its special tokens. Nothing is copied until it is read."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,7 +10,9 @@ import numpy as np
 from hf_multifile.cache.store import Store
 from hf_multifile.data.blocks import blocks, distinct, narrow_type
 from hf_multifile.data.documents import Documents
+from hf_multifile.data.framing import ComputedOffsets, FramedRun, StoredOffsets
 from hf_multifile.data.holding import Chosen
+from hf_multifile.data.spans import Span
 
 _MAX_MAPS = 8192  # the kernel allows a process about 65,000
 
@@ -24,36 +26,12 @@ class Frame(NamedTuple):
     merge_bos: bool = False  # the same for the prefix and a document's start
 
 
-class _Offsets:
-    """Where each entry of a run starts in the layout, computed from the mapped index so that it takes no memory."""
-
-    def __init__(self, starts: Any, eos_entries: Any, first: int, extra: int) -> None:
-        self.starts, self.eos_entries, self.first, self.extra = starts, eos_entries, first, extra
-        self.origin = starts[0] - bisect_left(eos_entries, first)
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def __getitem__(self, entry: int) -> int:
-        merged = bisect_left(self.eos_entries, self.first + entry)
-        return self.starts[entry] + entry * self.extra - merged - self.origin
-
-
 class Measures(NamedTuple):
     """Of some entries or documents. All are 0 for one that is left out."""
 
     sizes: np.ndarray  # its own tokens
     widths: np.ndarray  # in the layout
     prefixes: np.ndarray  # the positions before its own tokens
-
-
-class _MappedRun(NamedTuple):
-    tokens: np.ndarray
-    starts: Any  # of the entries in `tokens`
-    offsets: Any  # of the entries in the layout, from the run's start
-    prefix: tuple[int, ...]
-    kept_offsets: Any  # without the entries that are left out
-    bos: int | None  # an entry that starts with it goes without the prefix
 
 
 class Layout:
@@ -69,7 +47,7 @@ class Layout:
         self._run_documents = [0]  # begun before each run
         self.tokens = 0  # the own tokens of the documents in the layout
         self._short: set[int] = set()  # runs that are fragments of a document that is left out
-        self._mapped: dict[int, _MappedRun] = {}
+        self._mapped: dict[int, FramedRun] = {}
 
     @property
     def length(self) -> int:
@@ -144,61 +122,34 @@ class Layout:
         mapped = self._mapped.get(index) or self._map(index)
         return self.run_offsets[index] + mapped.kept_offsets[document - self._run_documents[index]]
 
-    def read(self, start: int, stop: int, added: list[int] | None = None) -> np.ndarray:
-        """Positions `start` to `stop` as int64. `added` receives the places of the special tokens."""
-        ids = np.empty(stop - start, np.int64)
-        self._fill(ids, start, added)
-        return ids
+    def read(self, start: int, stop: int, added: np.ndarray | None = None) -> np.ndarray:
+        """Positions `start` to `stop` as int64. The special tokens are marked in `added`, which comes all False."""
+        return self.read_all([(start, stop, 0)], added)[0]
 
-    def read_into(self, rows: np.ndarray, starts: list[int]) -> None:
-        """Fill each of `rows` from its start in the layout."""
-        run_offsets, mapped, size = self.run_offsets, self._mapped, rows.shape[1]
-        for row, start in enumerate(starts):
-            index = bisect_right(run_offsets, start) - 1
-            tokens, entry_starts, offsets, prefix, _, bos = mapped.get(index) or self._map(index)
-            entry = bisect_right(offsets, start - run_offsets[index]) - 1
-            skip = start - run_offsets[index] - offsets[entry] - len(prefix)
-            first = entry_starts[entry] + skip
-            if skip >= 0 and first + size <= entry_starts[entry + 1] and bos is None:  # as most rows of long documents
-                rows[row] = tokens[first : first + size]
-            else:
-                self._fill(rows[row], start, None)
-
-    def _fill(self, ids: np.ndarray, start: int, added: list[int] | None) -> None:
-        size, suffix = len(ids), self.frame.suffix
-        for (tokens, starts, _, prefix, _, bos), _, entry, begin, end in self._entries(start, start + size):
-            first = starts[entry]
-            body = begin if bos is not None and tokens[first] == bos else begin + len(prefix)
-            tail = body + starts[entry + 1] - first
-            low, high = max(body, 0), min(tail, size)
-            if low < high:
-                ids[low:high] = tokens[first + low - body : first + high - body]
-            if body > 0 or tail < size:
-                for at in (*range(max(begin, 0), min(body, size)), *range(max(tail, 0), min(end, size))):
-                    ids[at] = prefix[at - begin] if at < body else suffix[at - tail]
-                    if added is not None:
-                        added.append(at)
+    def read_all(self, spans: list[Span], added: np.ndarray | None = None) -> tuple[np.ndarray, list[int]]:
+        """The spans end to end, and their sizes."""
+        run_offsets, mapped, sizes = self.run_offsets, self._mapped, [stop - start for start, stop, _ in spans]
+        ids, at = np.empty(sum(sizes), np.int64), 0
+        for start, stop, _ in spans:
+            while start < stop:
+                index = bisect_right(run_offsets, start) - 1
+                origin, end = run_offsets[index], min(stop, run_offsets[index + 1])
+                run = mapped.get(index) or self._map(index)
+                run.fill(ids, added, at - start + origin, start - origin, end - origin)
+                at, start = at + end - start, end
+        return ids, sizes
 
     def entries(self, start: int, stop: int) -> list[int]:
         """An entry of the store for each document in a range."""
-        found = [(index, entry) for _, index, entry, _, _ in self._entries(start, stop)]
-        runs, starts = self.store.runs, self.store.run_starts
-        return [starts[run] + entry for at, (run, entry) in enumerate(found) if not (at and runs[run].continued)]
-
-    def _entries(self, start: int, stop: int) -> Iterator[tuple[_MappedRun, int, int, int, int]]:
-        """(mapped, run, entry, begin, end) for each entry in a range, with begin and end counted from `start`."""
-        position = start
-        while position < stop:
-            index = bisect_right(self.run_offsets, position) - 1
-            mapped = self._mapped.get(index) or self._map(index)
-            offsets, shift = mapped.offsets, self.run_offsets[index] - start
-            entry = bisect_right(offsets, position - start - shift) - 1
-            begin, position = offsets[entry] + shift, min(stop, self.run_offsets[index + 1])
-            while begin < position - start:
-                end = offsets[entry + 1] + shift
-                if end > begin:
-                    yield mapped, index, entry, begin, end
-                begin, entry = end, entry + 1
+        found: list[int] = []
+        while start < stop:
+            index = bisect_right(self.run_offsets, start) - 1
+            origin, end = self.run_offsets[index], min(stop, self.run_offsets[index + 1])
+            if not (found and self.store.runs[index].continued):
+                run = self._mapped.get(index) or self._map(index)
+                found += [self.store.run_starts[index] + entry for entry in run.entries(start - origin, end - origin)]
+            start = end
+        return found
 
     def _measure(self, index: int, piece: Any) -> Measures:
         run, frame = self.store.runs[index], self.frame
@@ -214,20 +165,21 @@ class Layout:
         kept = kept & self.chosen.of(self.store, index) if self.chosen else kept
         return Measures(sizes * kept, widths * kept, prefixes * kept)
 
-    def _map(self, index: int) -> _MappedRun:
+    def _map(self, index: int) -> FramedRun:
         run, frame = self.store.runs[index], self.frame
         piece = self.store.open(run)
         starts = piece.starts[run.first : run.first + run.entries + 1].data
+        offsets: ComputedOffsets | StoredOffsets
+        kept: Any
         if not self._has_gaps and run.entries > 64 and self._bos is None:
             eos_entries = piece.eos_entries.data if frame.merge_eos else ()
-            offsets: Any = _Offsets(starts, eos_entries, run.first, len(frame.prefix + frame.suffix))
+            offsets = kept = ComputedOffsets(starts, eos_entries, run.first, len(frame.prefix + frame.suffix))
         else:
             ends = np.append(0, np.cumsum(self._measure(index, piece).widths))
-            offsets = ends.astype(narrow_type(ends.item(-1))).data
+            ends = ends.astype(narrow_type(ends.item(-1)))
+            offsets, kept = StoredOffsets(ends), (distinct(ends) if self._has_gaps else ends).data
         if len(self._mapped) >= _MAX_MAPS:
             self._mapped.pop(next(iter(self._mapped)), None)
-        kept = distinct(np.asarray(offsets)).data if self._has_gaps else offsets
-        mapped = self._mapped[index] = _MappedRun(
-            piece.tokens, starts, offsets, () if run.continued else frame.prefix, kept, self._bos
-        )
+        prefix = () if run.continued else frame.prefix
+        mapped = self._mapped[index] = FramedRun(piece.tokens, starts, offsets, kept, prefix, frame.suffix, self._bos)
         return mapped

@@ -15,7 +15,7 @@ from hf_multifile.checks import checked, require, strict
 from hf_multifile.data.base import Rows, is_customized, narrow_lengths, table_of, with_table
 from hf_multifile.data.blocks import narrow_type
 from hf_multifile.data.drawing import draw, interleave
-from hf_multifile.data.row_formats.base import Item
+from hf_multifile.data.items import Item
 from hf_multifile.data.selection import Head, Selection
 from hf_multifile.data.table import Account, RowTable, account_once
 from hf_multifile.data.tally import Counts

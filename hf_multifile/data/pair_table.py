@@ -13,8 +13,8 @@ from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import require
 from hf_multifile.data.holding import DocumentSide
+from hf_multifile.data.items import Item
 from hf_multifile.data.record_table import RecordTable
-from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.row_formats.pair import Pair
 from hf_multifile.data.table import Account, RowTable, call_text
 from hf_multifile.errors import BadRecordError

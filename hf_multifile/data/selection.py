@@ -10,7 +10,7 @@ import numpy as np
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import WrongType, require
 from hf_multifile.data.blocks import blocks, distinct, numbers_in, where
-from hf_multifile.data.row_formats.base import Item
+from hf_multifile.data.items import Item, Items
 from hf_multifile.data.table import Account, RowTable, account_once
 from hf_multifile.data.tally import Counts
 from hf_multifile.hashing import digest
@@ -131,7 +131,7 @@ class Selection(RowTable):
         table, picked = self.picked
         return table.item(picked.item(row))
 
-    def items(self, rows: list[int]) -> list[Item]:
+    def items(self, rows: list[int]) -> Items:
         table, picked = self.picked
         return table.items(picked[rows].tolist())
 

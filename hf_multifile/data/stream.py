@@ -15,7 +15,7 @@ import torch
 from hf_multifile.checks import require, strict
 from hf_multifile.compat import sharded_by_accelerate
 from hf_multifile.data.base import Rows, table_of, with_table
-from hf_multifile.data.row_formats.base import Item
+from hf_multifile.data.items import Item
 from hf_multifile.data.text import GrowingTable, TextTable
 from hf_multifile.options import CollatorOptions, changed, describes, options_from
 from hf_multifile.permutation import permute

@@ -11,8 +11,9 @@ from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.store import Location
 from hf_multifile.data.blocks import distinct
 from hf_multifile.data.holding import DocumentSide
+from hf_multifile.data.items import Item, Items
 from hf_multifile.data.report import Report
-from hf_multifile.data.row_formats.base import Item, RowFormat
+from hf_multifile.data.row_formats.base import RowFormat
 from hf_multifile.data.tally import Counts
 from hf_multifile.errors import printable
 from hf_multifile.hashing import digest
@@ -99,7 +100,7 @@ class RowTable(Recomputable, abc.ABC):
         """The table of one side's documents."""
         raise ValueError('These are chosen rows, and by="document" needs whole documents. Split before you select.')
 
-    def items(self, rows: list[int]) -> list[Item]:
+    def items(self, rows: list[int]) -> Items:
         return [self.item(row) for row in rows]
 
     def leftovers(self) -> dict[str, int]:

@@ -16,8 +16,9 @@ from hf_multifile.data.chunkings import CHUNKINGS
 from hf_multifile.data.chunkings.base import Chunking, Geometry
 from hf_multifile.data.holding import Chosen, DocumentSide, choose
 from hf_multifile.data.isolation import Isolation, borrowed, without_lender
+from hf_multifile.data.items import Item, Items
 from hf_multifile.data.layout import Frame, Layout
-from hf_multifile.data.row_formats.base import Item, TextFormat
+from hf_multifile.data.row_formats.base import TextFormat
 from hf_multifile.data.spans import Span, Spans, trim_separators
 from hf_multifile.data.table import Account, RowTable, call_text, finish_text
 from hf_multifile.data.tally import Counts, tally
@@ -76,9 +77,10 @@ class TextTable(RowTable):
         return joined(parts, self.size if rows is None else len(rows), self.longest)
 
     def item(self, row: int) -> Item:
-        return self.format.item(self.chunking.layout, self.corpus.specials[0], self._row(row))
+        (item,) = self.items([row])
+        return item
 
-    def items(self, rows: list[int]) -> list[Item]:
+    def items(self, rows: list[int]) -> Items:
         return self.format.items(self.chunking.layout, self.corpus.specials[0], list(map(self._row, rows)))
 
     def locate(self, row: int) -> list[Location]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import xxhash
 
 from hf_multifile.data.base import Rows, is_customized, table_of
 from hf_multifile.data.collators import Collator, innermost
+from hf_multifile.data.items import Items
 from hf_multifile.data.row_formats.masked import MaskingCollator
 from hf_multifile.data.row_formats.models import require_kind
 from hf_multifile.data.stream import RowStream
@@ -34,11 +36,19 @@ def _rows(dataset: Rows | RowStream) -> Rows:
 
 
 class Batch(list):
-    """Row numbers, and later their items. A filler keeps a rank in step with the others, and weighs nothing."""
+    """Row numbers. Without any it is a filler, which keeps a rank in step with the others and weighs nothing."""
 
-    seed = 0
+    place: tuple[int, ...] = ()  # the run's seed, and where in the run the batch stands
     row_seeds: list[int] | None = None
-    is_filler = False
+
+    @property
+    def seed(self) -> int:
+        return xxhash.xxh32_intdigest(" ".join(map(str, self.place)).encode())
+
+
+class Fetched(NamedTuple):
+    rows: Batch
+    items: Items
 
 
 class Share(list):
@@ -55,24 +65,29 @@ class SeededCollate:
 
     data_collator: Collate
 
-    def __call__(self, items: Any) -> Any:
-        if isinstance(items, Share):
-            return Share(map(self, items))
-        items = items if isinstance(items, Batch) else Batch(items)
+    def __call__(self, fetched: Fetched | Share | list[Any]) -> Any:
+        if isinstance(fetched, Share):
+            return Share(map(self, fetched))
+        rows, items = fetched if isinstance(fetched, Fetched) else (Batch(range(len(fetched))), fetched)
+        collator = self.data_collator
+        draws_nothing = isinstance(collator, Collator) and not isinstance(collator, MaskingCollator)
+        batch = collator(items) if draws_nothing else self._seeded(rows, list(items))
+        return batch if rows else as_filler(batch)
+
+    def _seeded(self, rows: Batch, items: list[Any]) -> Any:
         collator = innermost(self.data_collator)
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(items.seed)
-            if items.row_seeds and isinstance(collator, MaskingCollator):
-                batch = collator(list(items), items.row_seeds)
-            else:
-                batch = self.data_collator(list(items))
-                if items.row_seeds and getattr(collator, "mlm", False):
-                    self._mask_row_by_row(batch, items)
-        return as_filler(batch) if items.is_filler else batch
+            torch.default_generator.manual_seed(rows.seed)
+            if rows.row_seeds and isinstance(collator, MaskingCollator):
+                return collator(items, rows.row_seeds)
+            batch = self.data_collator(list(items))
+            if rows.row_seeds and getattr(collator, "mlm", False):
+                self._mask_row_by_row(batch, items, rows.row_seeds)
+            return batch
 
-    def _mask_row_by_row(self, batch: Any, items: Batch) -> None:
+    def _mask_row_by_row(self, batch: Any, items: list[Any], seeds: list[int]) -> None:
         """The masking collator of transformers draws for a whole batch at once."""
-        for row, (item, seed) in enumerate(zip(items, items.row_seeds or (), strict=True)):
+        for row, (item, seed) in enumerate(zip(items, seeds, strict=True)):
             torch.default_generator.manual_seed(seed)
             alone = self.data_collator([item])
             for key in ("input_ids", "labels"):

@@ -4,7 +4,6 @@ accelerate would repeat rows to even the ranks out, and loses its place on a res
 batch i of an epoch goes to rank i mod ranks, and is a pure function of the seed, the epoch and i.
 """
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,7 +11,8 @@ from typing import Any
 import torch
 import xxhash
 
-from hf_multifile.training.collating import Batch, SeededCollate, Share
+from hf_multifile.data.base import fetch
+from hf_multifile.training.collating import Batch, Fetched, SeededCollate, Share
 from hf_multifile.training.orders.base import DataOrder
 from hf_multifile.training.orders.token_steps import TokenStepOrder
 
@@ -41,7 +41,7 @@ class Dealer:
 
     def _batch(self, rows: list[int], *place: int) -> Batch:
         batch = Batch(rows)
-        batch.seed, batch.is_filler = xxhash.xxh32_intdigest(" ".join(map(str, (self.seed, *place))).encode()), not rows
+        batch.place = self.seed, *place
         return batch
 
     def _share(self, batches: list[list[int]], epoch: int, index: int) -> Share:
@@ -58,14 +58,10 @@ class _Fetcher(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self.dataset)
 
-    def __getitems__(self, rows: Batch | Share) -> Batch | Share:
+    def __getitems__(self, rows: Batch | Share) -> Fetched | Share:
         if isinstance(rows, Share):
             return Share(map(self.__getitems__, rows))
-        dataset, wanted, items = self.dataset, list(rows) or [0], copy.copy(rows)
-        items[:] = (
-            dataset.__getitems__(wanted) if hasattr(dataset, "__getitems__") else map(dataset.__getitem__, wanted)
-        )
-        return items
+        return Fetched(rows, fetch(self.dataset, list(rows) or [0]))
 
 
 def make_loader(dataset: Any, dealer: Dealer, collate: Any, args: Any, persistent: bool) -> torch.utils.data.DataLoader:

@@ -43,5 +43,6 @@ class Concat(Chunking):
         return full if stop - start == self.width else np.append(full[1:], stop - start)
 
     def remainder(self) -> int:
-        added: list[int] = []
-        return len(self.layout.read(self.end, self.length, added)) - len(added)
+        added = np.zeros(self.length - self.end, bool)
+        self.layout.read(self.end, self.length, added)
+        return int(np.count_nonzero(~added))

@@ -4,17 +4,14 @@ import abc
 from collections.abc import Callable
 from typing import Any, ClassVar
 
-import torch
-
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.data.collators import Collator
+from hf_multifile.data.items import Items
 from hf_multifile.data.layout import Frame, Layout
 from hf_multifile.data.row_formats.models import CAUSAL, ModelKind
 from hf_multifile.data.spans import Span
 from hf_multifile.options import CollatorOptions, changed
 from hf_multifile.tokens.definition import Specials
-
-Item = dict[str, torch.Tensor]
 
 
 class RowFormat(abc.ABC):
@@ -66,7 +63,4 @@ class TextFormat(RowFormat):
         return 0
 
     @abc.abstractmethod
-    def item(self, layout: Layout, specials: Specials, spans: list[Span]) -> Item: ...
-
-    def items(self, layout: Layout, specials: Specials, rows: list[list[Span]]) -> list[Item]:
-        return [self.item(layout, specials, spans) for spans in rows]
+    def items(self, layout: Layout, specials: Specials, rows: list[list[Span]]) -> Items: ...

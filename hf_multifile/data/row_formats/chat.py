@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from hf_multifile.data.row_formats.base import Item
+from hf_multifile.data.items import Item
 
 
 def chat_labels(ids: np.ndarray, edges: np.ndarray) -> np.ndarray:

@@ -9,9 +9,10 @@ import xxhash
 
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.checks import require
-from hf_multifile.data.collators import Collator, Items
+from hf_multifile.data.collators import Collator
+from hf_multifile.data.items import Item, Items, keys_of
 from hf_multifile.data.layout import Frame, Layout
-from hf_multifile.data.row_formats.base import Item, TextFormat
+from hf_multifile.data.row_formats.base import TextFormat
 from hf_multifile.data.row_formats.models import MASKED
 from hf_multifile.data.spans import Span
 from hf_multifile.options import CollatorOptions
@@ -41,16 +42,8 @@ class Masked(TextFormat):
     def separator(self, specials: Specials) -> int:
         return len(self.frame(specials).suffix)
 
-    def item(self, layout: Layout, specials: Specials, spans: list[Span]) -> Item:
-        ((start, stop, context),) = spans
-        separators: list[int] = []
-        ids = layout.read(start, stop, separators)
-        mask = np.zeros_like(ids)
-        mask[:context] = mask[separators] = 1
-        inner = slice(1 if 0 in separators else 0, -1 if len(ids) - 1 in separators else None)
-        ids = np.concatenate([specials.prefix, ids[inner], specials.suffix]).astype(np.int64)
-        mask = np.pad(mask[inner], (len(specials.prefix), len(specials.suffix)), constant_values=1)
-        return {"input_ids": torch.from_numpy(ids), "special_tokens_mask": torch.from_numpy(mask)}
+    def items(self, layout: Layout, specials: Specials, rows: list[list[Span]]) -> Items:
+        return [_wrapped(layout, specials, span) for (span,) in rows]
 
     def make_collator(self, corpus: Corpus, options: CollatorOptions, padding: dict[str, Any]) -> Collator:
         if options.whole_word_mask:
@@ -63,6 +56,19 @@ class Masked(TextFormat):
             seed=options.seed,
             **padding,
         )
+
+
+def _wrapped(layout: Layout, specials: Specials, span: Span) -> Item:
+    """A separator at the row's edge is left out."""
+    start, stop, context = span
+    marks = np.zeros(stop - start, bool)
+    ids = layout.read(start, stop, marks)
+    inner = slice(1 if marks[0] else 0, -1 if marks[-1] else None)
+    marks[:context] = True
+    ids = np.concatenate([specials.prefix, ids[inner], specials.suffix]).astype(np.int64, copy=False)
+    mask = np.ones(len(ids), np.int64)
+    mask[len(specials.prefix) : len(ids) - len(specials.suffix)] = marks[inner]
+    return {"input_ids": torch.from_numpy(ids), "special_tokens_mask": torch.from_numpy(mask)}
 
 
 @dataclass(kw_only=True)
@@ -87,7 +93,7 @@ class MaskingCollator(Collator):
         """With `row_seeds`, and no `seed`, each row's mask follows its own."""
         batch, specials = super().__call__(items), self.specials
         ids, filled = batch["input_ids"].numpy(), batch["attention_mask"].numpy()
-        if "special_tokens_mask" in items[0]:
+        if "special_tokens_mask" in keys_of(items):
             free = self.pad(items, "special_tokens_mask", 1)[0].numpy() == 0
         elif self.has_context:
             raise ValueError(f"The Trainer removed special_tokens_mask, which marks the overlap. {_KEEP_COLUMNS}")

@@ -9,9 +9,10 @@ import torch
 
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.compat import uses_flash_attention
-from hf_multifile.data.collators import Collator, Items
+from hf_multifile.data.collators import Collator
+from hf_multifile.data.items import Items, Joined, column_of, keys_of
 from hf_multifile.data.layout import Frame, Layout
-from hf_multifile.data.row_formats.base import Item, TextFormat
+from hf_multifile.data.row_formats.base import TextFormat
 from hf_multifile.data.row_formats.causal import document_frame
 from hf_multifile.data.spans import Span, count_up
 from hf_multifile.options import CollatorOptions
@@ -29,11 +30,12 @@ class Packed(TextFormat):
     def frame(self, specials: Specials) -> Frame:
         return document_frame(specials, self.add_eos)
 
-    def item(self, layout: Layout, specials: Specials, spans: list[Span]) -> Item:
-        ids = np.concatenate([layout.read(start, stop) for start, stop, _ in spans])
-        positions = count_up(np.array([stop - start for start, stop, _ in spans]))
-        arrays = {"input_ids": ids, "labels": np.where(positions == 0, -100, ids), "position_ids": positions}
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    def items(self, layout: Layout, specials: Specials, rows: list[list[Span]]) -> Items:
+        ids, sizes = layout.read_all([span for spans in rows for span in spans])
+        positions, labels = count_up(np.array(sizes, np.int64)), ids.copy()
+        labels[positions == 0] = -100
+        lengths = [sum(stop - start for start, stop, _ in spans) for spans in rows]
+        return Joined({"input_ids": ids, "labels": labels, "position_ids": positions}, lengths)
 
     def make_collator(self, corpus: Corpus, options: CollatorOptions, padding: dict[str, Any]) -> Collator:
         model = options.model
@@ -60,14 +62,15 @@ class PackedCollator(Collator):
     flatten: bool = False
 
     def __call__(self, items: Items) -> dict[str, Any]:
-        if "position_ids" not in items[0]:
+        if "position_ids" not in keys_of(items):
             raise ValueError("The model takes no position_ids, so packed documents would attend to each other.")
-        fills = {"input_ids": self.pad_id, "labels": -100, "position_ids": -1}
+        fills = {"input_ids": self.pad_id, "labels": -100}
         if self.flatten:
-            items = [{key: torch.cat([torch.as_tensor(item[key]) for item in items]) for key in fills}]
+            items = [{key: column_of(items, key)[0] for key in (*fills, "position_ids")}]
         batch = {key: self.pad(items, key, fill)[0] for key, fill in fills.items()}
-        padding = batch["position_ids"] < 0  # it becomes a document of its own
-        batch["position_ids"] = torch.where(padding, padding.cumsum(1) - 1, batch["position_ids"])
+        batch["position_ids"], filled = self.pad(items, "position_ids", 0)
+        if filled is not None:  # the padding becomes a document of its own
+            batch["position_ids"].numpy()[~filled] = count_up(filled.shape[1] - filled.sum(axis=1))
         return {**batch, "use_cache": False}
 
 
