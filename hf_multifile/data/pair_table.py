@@ -13,8 +13,8 @@ from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import require
 from hf_multifile.data.holding import DocumentSide
+from hf_multifile.data.items import Item
 from hf_multifile.data.record_table import RecordTable
-from hf_multifile.data.row_formats.base import Item
 from hf_multifile.data.row_formats.pair import Pair
 from hf_multifile.data.table import Account, RowTable, call_text
 from hf_multifile.errors import BadRecordError
@@ -110,7 +110,7 @@ class PairTable(RecordTable):
     @cached_property
     def _sizes(self) -> np.ndarray:
         """Each pair's own tokens, in two columns, or in one for sources alone."""
-        sizes = self.layout.documents.sizes.reshape(-1, 2)
+        sizes = np.diff(self.layout.documents.offsets).astype(np.int64).reshape(-1, 2)
         if not sizes[:, 1].any():
             return sizes[:, :1]
         if not sizes[:, 1].all():
