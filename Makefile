@@ -32,6 +32,7 @@ lint: $(VENV)/.test-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 
 benchmark: $(VENV)/.benchmark-installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -20,6 +20,7 @@ from hf_multifile.data.dataset import MultiFileDataset
 from hf_multifile.data.pairs import MultiFilePairDataset
 from hf_multifile.hashing import digest
 from hf_multifile.options import FileOptions
+from hf_multifile.reading.files import is_absolute
 
 _SHARDS, _TABLE_ROWS = 64, 256
 _OWN_ARGUMENTS = ("cache_dir", "dataset_name", "hash", "base_path", "features", "token", "writer_batch_size")
@@ -142,6 +143,6 @@ def _as_written(data_files: Any, data_dir: Any) -> Any:
         split: files if isinstance(files, list | tuple) else [files] for split, files in _splits(data_files).items()
     }
     return {
-        split: [file if str(file).startswith("/") or "://" in str(file) else f"{data_dir}/{file}" for file in files]
+        split: [file if is_absolute(str(file)) else f"{data_dir}/{file}" for file in files]
         for split, files in lists.items()
     }

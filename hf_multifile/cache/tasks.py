@@ -49,7 +49,7 @@ class Snapshot:
 
     def _key(self, files: Sequence[File], stamps: Sequence[Stamp], part: int | str | None) -> str:
         # A link's own name decides its format, so the name counts beside the path.
-        places = "\0".join([f"{file.path}\0{file.name.rpartition(os.sep)[2]}\0{file.members}" for file in files])
+        places = "\0".join([f"{file.path}\0{file.name.rpartition('/')[2]}\0{file.members}" for file in files])
         return digest(self.settings, part, self.targets is None, data=os.fsencode(places) + orjson.dumps(stamps))
 
     def _task(

@@ -10,7 +10,7 @@ _URL = re.compile(r"\w+://[^\s'\"]+")
 
 
 class File(NamedTuple):
-    name: str  # as the user would write it, without secrets
+    name: str  # as the user would write it, with forward slashes and without secrets
     path: str  # absolute, or a URL
     members: str | None = None  # the pattern after "::"
     listed: Stamp | None = None  # remote files only: the listing's stamp saves a request per file
@@ -26,7 +26,8 @@ class File(NamedTuple):
         if self.listed is not None:
             return self.listed
         info = os.stat(self.path)
-        return info.st_size, info.st_mtime_ns, info.st_ctime_ns, info.st_ino
+        inode = info.st_ino % 2**64  # Windows may give 128 bits, which orjson refuses
+        return info.st_size, info.st_mtime_ns, info.st_ctime_ns, inode
 
 
 class Matches(NamedTuple):
@@ -38,6 +39,33 @@ class Matches(NamedTuple):
 
 def member_name(file: str, member: str) -> str:
     return f"{file}::{member}" if member else file
+
+
+def slashed(path: str) -> str:
+    """A local path with forward slashes, so that files have the same names and the same order on Windows."""
+    return path.replace(os.sep, "/")
+
+
+def drive_of(path: str) -> str:
+    """On Windows, the C: or //server/share with which a path starts."""
+    return os.path.splitdrive(path)[0]
+
+
+def is_url(pattern: str) -> bool:
+    return "://" in pattern and not drive_of(pattern)
+
+
+def is_absolute(pattern: str) -> bool:
+    return slashed(pattern).startswith("/") or bool(drive_of(pattern)) or is_url(pattern)
+
+
+def as_pattern(given: str | os.PathLike) -> str:
+    """A URL as it stands, or a local pattern without its ~, its file:// and Windows' backslashes."""
+    pattern = os.path.expanduser(given)
+    if pattern.startswith("file:///") and drive_of(pattern.removeprefix("file:///")):
+        pattern = pattern.removeprefix("file:///")
+    pattern = pattern.removeprefix("file://")
+    return pattern if is_url(pattern) else slashed(pattern)
 
 
 def public(url: str) -> str:

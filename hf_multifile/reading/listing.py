@@ -14,7 +14,7 @@ from hf_multifile.checks import require
 from hf_multifile.errors import BadFileError, printable
 from hf_multifile.options import Patterns, ReadOptions, Sources
 from hf_multifile.reading import names, patterns, walking
-from hf_multifile.reading.files import File, Matches, public
+from hf_multifile.reading.files import File, Matches, as_pattern, is_url, public
 from hf_multifile.reading.opening import open_file
 from hf_multifile.reading.stores import Stores
 
@@ -58,7 +58,7 @@ class _Finder:
         """The files in pattern order, naturally ordered within a pattern, each once."""
         found: dict[Any, File] = {}
         for given in [listed] if isinstance(listed, str | os.PathLike) else listed:
-            pattern, members = _split_members(os.path.expanduser(given).removeprefix("file://"))
+            pattern, members = _split_members(as_pattern(given))
             wanted, unwanted, depth = [], [], patterns.fixed_depth(pattern)
             for files, is_folder in self._expand(pattern):
                 files = [file for file in files if not self.exclusion.covers(file.name, depth)]
@@ -98,12 +98,12 @@ class _Finder:
         try:
             return self._match(pattern)
         except (FileNotFoundError, absence):
-            if "://" not in pattern:
+            if not is_url(pattern):
                 raise
             return Matches([])
 
     def _match(self, pattern: str) -> Matches:
-        if "://" in pattern:
+        if is_url(pattern):
             return self.stores.match(pattern)
         return walking.match(pattern, self.left, self.exclusion.matches)
 

@@ -56,8 +56,7 @@ def web_name(url: str) -> str:
 
 def held_out_among(paths: list[str]) -> list[str]:
     """The data files that are named as a test or validation split, if others are named as the training split."""
-    shared = os.path.commonprefix(paths)
-    start = max(shared.rfind("/"), shared.rfind(os.sep)) + 1
+    start = os.path.commonprefix(paths).rfind("/") + 1
     tails = {path: path[start:].lower() for path in paths}
     if not any("train" in tail and _TRAIN.search(tail) and is_data(tail, False) for tail in tails.values()):
         return []

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from hf_multifile.checks import require
+from hf_multifile.reading.files import drive_of, slashed
 
 _LIST = re.compile(r"\{([^{}]*,[^{}]*)\}")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -50,15 +51,15 @@ def _first_list(pattern: str) -> list[str]:
 
 def fixed_depth(pattern: str) -> int:
     """How many parts of a path stand before the first that has a wildcard or a brace."""
-    parts = _parts(pattern)
-    return next((at for at, part in enumerate(parts) if _MAGIC.search(part)), len(parts))
+    parts, first = _parts(pattern), len(_parts(drive_of(pattern)))  # the ? of //?/C: is no wildcard
+    return next((at for at in range(first, len(parts)) if _MAGIC.search(parts[at])), len(parts))
 
 
 class Exclusion:
     """A pattern without a slash matches one part of a path, and one with a slash the path's end."""
 
     def __init__(self, patterns: Iterable[str] | None) -> None:
-        tidy = (each.removesuffix("/**") for pattern in patterns or () for each in expanded(pattern))
+        tidy = (slashed(each).removesuffix("/**") for pattern in patterns or () for each in expanded(pattern))
         self.patterns = list(map(_parts, tidy))
 
     def matches(self, path: str) -> bool:
