@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 PINS := torch==2.13.0 $(if $(OLD),'transformers==4.57.*' 'datasets==3.6.*')
 OLD_TESTS := tests/training tests/test_builder.py tests/test_arguments.py
 
-.PHONY: demo test test-gpu lint benchmark
+.PHONY: demo test test-install test-gpu lint dist reference benchmark
 
 $(VENV)/.%-installed: setup.cfg
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
@@ -24,6 +24,16 @@ demo: $(VENV)/.base-installed
 test: $(VENV)/.test$(if $(OLD),-trainer)-installed
 	$(BIN)/python -m pytest -q -n 2 $(if $(OLD),$(OLD_TESTS))
 
+# The wheel is built from the sdist, so a file that the sdist lacks is noticed.
+dist: $(VENV)/.test-installed
+	rm -rf dist
+	$(BIN)/python -m build --quiet
+
+# The wheel on the oldest Python, and the last commit on the newest for which every dependency has a wheel.
+test-install: dist
+	.ci/install 3.10 "file://$(CURDIR)/$$(ls dist/*.whl)" dist/*.tar.gz
+	.ci/install 3.14 "git+file://$(CURDIR)" dist/*.tar.gz
+
 # CPU=1 runs those of the tests that can do without a GPU, on two processes.
 test-gpu: $(VENV)/.test-gpu-installed
 	PATH="$(CURDIR)/$(BIN):$$PATH" HF_MULTIFILE_TEST_DEVICE=$(if $(CPU),cpu,cuda) $(BIN)/python -m pytest -q -rs tests/gpu
@@ -33,6 +43,9 @@ lint: $(VENV)/.test-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
+
+reference: $(VENV)/.test-installed
+	$(BIN)/python tests/reference.py
 
 benchmark: $(VENV)/.benchmark-installed
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -4,10 +4,7 @@ import json
 import runpy
 import shutil
 import sys
-import sysconfig
-import venv
 from pathlib import Path
-from subprocess import run
 
 import pytest
 from chats import CHATML, byte_tokenizer, save, turns
@@ -144,26 +141,3 @@ def test_translation_fine_tunes(example):
     example("run_translation.py", f"{flags} --save_strategy no", "--source_prefix", "translate English to German: ")
     assert result("eval_results.json")["eval_bleu"] == pytest.approx(100)
     assert result("trainer_state.json")["log_history"][0]["target_tokens"] == 7
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout(source):
-    """The new environment borrows the dependencies, without the .pth file that points at the checkout."""
-    set_up()
-    shutil.copytree(ROOT, "clone", ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__"))
-    if source == "wheel":
-        python("-m", "build", "--wheel", "--outdir", "dist", "clone")
-        (target,) = Path("dist").glob("*.whl")
-    else:
-        for command in ("init -q", "add .", "-c user.name=test -c user.email=test@example.com commit -qm test"):
-            run(["git", "-C", "clone", *command.split()], check=True)
-        target = f"git+{Path('clone').resolve().as_uri()}"
-    venv.create("env", symlinks=True)
-    python("-m", "pip", "--python", "env/bin/python", "install", "--no-deps", target)
-    (packages,) = Path("env").glob("lib/*/site-packages")
-    write(packages / "dependencies.pth", sysconfig.get_path("purelib"))
-    shutil.copy("clone/examples/run_language_modeling.py", ".")
-    shutil.rmtree("clone")
-    assert (packages / "hf_multifile/py.typed").exists() and Path("env/bin/hf-multifile").exists()
-    python("run_language_modeling.py", *f"{COMMON} {DATA} --max_steps 2".split(), executable="env/bin/python")
-    assert result("trainer_state.json")["global_step"] == 2
