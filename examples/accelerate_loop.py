@@ -22,13 +22,13 @@ from hf_multifile import Batching, DataArguments, TokenBatchSampler, TokenStepSa
 
 @dataclass
 class LoopArguments:
-    model_name_or_path: str
-    output_dir: str | None = None
-    num_train_epochs: float = 1.0
-    gradient_accumulation_steps: int = 1
-    learning_rate: float = 5e-5
-    warmup_steps: int = 0
-    seed: int = 0
+    model_name_or_path: str = field(metadata={"help": "The causal model and its tokenizer."})
+    output_dir: str | None = field(default=None, metadata={"help": "Where to save them. Default: nowhere."})
+    num_train_epochs: float = field(default=1.0, metadata={"help": "Passes over the rows."})
+    gradient_accumulation_steps: int = field(default=1, metadata={"help": "Batches in a step, on each rank."})
+    learning_rate: float = field(default=5e-5, metadata={"help": "The peak of a linear schedule."})
+    warmup_steps: int = field(default=0, metadata={"help": "Steps until that peak."})
+    seed: int = field(default=0, metadata={"help": "For dropout, the order of the rows, and a mix."})
     use_cpu: bool = field(default=False, metadata={"help": "Needed for several processes without GPUs."})
 
 

@@ -1,7 +1,7 @@
 """Train a translation model, validate it each epoch, and translate files with beam search.
 
 Fine-tune:     --model_name_or_path google-t5/t5-small --source_prefix "translate English to German: "
-From scratch:  --source_vocab vocab.en --target_vocab vocab.de
+From scratch:  --tokenizer_name subwords, or for whole words --source_vocab vocab.en --target_vocab vocab.de
 and then:      --train_data_files train.en --train_target_files train.de --eval_data_files val.en
                --eval_target_files val.de --predict_files "test/*.en" --max_tokens 4096 --output_dir runs/mt
 """
@@ -30,24 +30,28 @@ from hf_multifile import Batching, DataArguments, MultiFileSeq2SeqTrainer, token
 @dataclass
 class ModelArguments:
     model_name_or_path: str | None = field(default=None, metadata={"help": "A model to fine-tune or translate with."})
+    tokenizer_name: str | None = field(default=None, metadata={"help": "For both languages; trains from scratch."})
     source_vocab: str | None = field(default=None, metadata={"help": "One word a line; trains from scratch."})
-    target_vocab: str | None = field(default=None, metadata={"help": "Default: the source's."})
+    target_vocab: str | None = field(default=None, metadata={"help": "The targets' words. Default: the same."})
     source_lang: str | None = field(default=None, metadata={"help": "For multilingual tokenizers, such as en_XX."})
-    target_lang: str | None = None
-    max_source_length: int | None = field(default=None, metadata={"help": "Default: --block_size."})
-    max_target_length: int | None = field(default=None, metadata={"help": "Default: as the source's."})
-    d_model: int = 512
-    layers: int = 6
-    heads: int = 8
-    dropout: float = 0.1
+    target_lang: str | None = field(default=None, metadata={"help": "The same for the targets, such as de_DE."})
+    max_source_length: int | None = field(default=None, metadata={"help": "The longest source. Default: --block_size."})
+    max_target_length: int | None = field(default=None, metadata={"help": "The longest target. Default: the same."})
+    d_model: int = field(default=512, metadata={"help": "From scratch, the model's width."})
+    layers: int = field(default=6, metadata={"help": "From scratch, the layers of the encoder, and of the decoder."})
+    heads: int = field(default=8, metadata={"help": "From scratch, the attention heads of a layer."})
+    dropout: float = field(default=0.1, metadata={"help": "From scratch, the dropout rate."})
     lr_scale: float = field(default=1.0, metadata={"help": "From scratch, the peak is this / sqrt(d_model * warmup)."})
     predict_files: list[str] | None = field(default=None, metadata={"help": "Source files to translate."})
 
 
 def from_scratch(model_args: ModelArguments, args: Seq2SeqTrainingArguments, max_length: int) -> tuple[Any, Any, Any]:
     """The Transformer of Vaswani et al. (2017), with its optimizer settings and schedule."""
-    source = tokenizer_from_vocab(model_args.source_vocab)
-    target = tokenizer_from_vocab(model_args.target_vocab or model_args.source_vocab)
+    if model_args.tokenizer_name:
+        source = target = AutoTokenizer.from_pretrained(model_args.tokenizer_name)
+    else:
+        source = tokenizer_from_vocab(model_args.source_vocab)
+        target = tokenizer_from_vocab(model_args.target_vocab or model_args.source_vocab)
     size = {"layers": model_args.layers, "attention_heads": model_args.heads, "ffn_dim": 4 * model_args.d_model}
     config = MarianConfig(
         # Marian gives both embeddings one padding row, and this one is no word of either vocabulary.
@@ -107,15 +111,15 @@ def main() -> None:
     validates = flags["train_data_files"] and (flags["eval_data_files"] or flags["validation_split_percentage"])
     flags["eval_strategy"] = flags["eval_strategy"] or ("epoch" if validates else "no")
     model_args, data_args, batching, args = parser.parse_dict(flags)
-    if bool(model_args.model_name_or_path) == bool(model_args.source_vocab):
-        parser.error("Give either --model_name_or_path or --source_vocab.")
+    if sum(map(bool, (model_args.model_name_or_path, model_args.tokenizer_name, model_args.source_vocab))) != 1:
+        parser.error("Give exactly one of --model_name_or_path, --tokenizer_name and --source_vocab.")
     data_args.block_size = model_args.max_source_length or data_args.block_size
     longest = model_args.max_target_length or data_args.block_size
     set_seed(args.seed)
     model, source, target = (
-        from_scratch(model_args, args, max(longest, data_args.block_size))
-        if model_args.source_vocab
-        else pretrained(model_args)
+        pretrained(model_args)
+        if model_args.model_name_or_path
+        else from_scratch(model_args, args, max(longest, data_args.block_size))
     )
 
     def decode(ids: np.ndarray) -> list[str]:
