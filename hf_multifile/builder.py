@@ -27,7 +27,7 @@ _OWN_ARGUMENTS = ("cache_dir", "dataset_name", "hash", "base_path", "features", 
 
 
 class MultiFileBuilder(datasets.ArrowBasedBuilder):
-    """Takes `data_files`, `tokenizer`, and `block_size` then any option of that dataset.
+    """The builder behind `load_dataset`. It takes `tokenizer`, `block_size` and any option of `MultiFileDataset`.
 
     `max_length` in place of `block_size` gives pairs, or with `chat=True` conversations.
     `data_files` and `target_files` may be dicts of splits, and a split may be one of our datasets.

@@ -121,7 +121,7 @@ class FileOptions(Options):
     on_bad_record: OnBad = option("error", "Stop at a bad record, or count it and go on.")
     on_bad_file: OnBad = option("error", "Stop at a bad file, or list it in the report and take none of its records.")
     storage_options: WithFlag[Mapping | str | None, str | None] = option(
-        None, "fsspec options for remote files; JSON as a flag."
+        None, "Options for fsspec, which reads remote files; JSON as a flag."
     )
 
     def __post_init__(self) -> None:
@@ -171,7 +171,12 @@ class CacheOptions(Options):
         None, "The token cache. Default: $HF_MULTIFILE_CACHE, else under the Hugging Face assets cache."
     )
     overwrite_cache: bool = option(False, "Tokenize again although the cache has the tokens.")
-    num_proc: int | None = option(None, "Workers that tokenize. Default: every core.", "--preprocessing_num_workers")
+    num_proc: int | None = option(
+        None,
+        "The most threads and processes of ours that tokenize at once. Default: this rank's share of the cores that "
+        "the affinity mask and a container's CPU quota allow.",
+        "--preprocessing_num_workers",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -237,8 +242,12 @@ class ChatOptions(ChatFlags):
     chunking: Literal["pack"] | None = option(None, 'A row is one conversation, or with "pack" as many as fit.')
     too_long: TooLong = option("drop", "What happens to a conversation over max_length; truncate keeps its start.")
     columns: Columns | None = option(None, "The columns of a user turn and an answer, or one column of messages.")
-    chat_template: str | os.PathLike | None = option(None, "A template, or its file. Default: the tokenizer's.")
-    template_kwargs: Mapping | str | None = option(None, "The template's variables, as a dict or as JSON.")
+    chat_template: str | os.PathLike | None = option(
+        None, "A template's text, its file, or its name among the tokenizer's. Default: the tokenizer's own."
+    )
+    template_kwargs: Mapping | str | None = option(
+        None, 'The variables of the template, as a dict or as JSON, such as {"enable_thinking": false}.'
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

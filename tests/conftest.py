@@ -1,12 +1,18 @@
 import gc
 import os
+import socket
+import time
+import types
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
 
+import datasets  # noqa: E402
+import huggingface_hub  # noqa: E402
 import pytest  # noqa: E402
 from helpers import number_tokenizer  # noqa: E402
+from servers import HubServer  # noqa: E402
 
 from hf_multifile.reading import slicing  # noqa: E402
 from hf_multifile.tokens import encoder  # noqa: E402
@@ -35,3 +41,24 @@ def tiny_pieces(monkeypatch):
     """Makes a few kilobytes behave like gigabytes."""
     monkeypatch.setattr(slicing, "PART_BYTES", 400)
     monkeypatch.setattr(encoder, "SEGMENT_CHARS", 90)
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Its clock jumps over the waits of huggingface_hub."""
+
+    def sleep(seconds):
+        server.clock += seconds
+
+    def connect(connection, address, real=socket.socket.connect):
+        assert server.url == f"http://{address[0]}:{address[1]}"
+        return real(connection, address)
+
+    monkeypatch.setattr(socket.socket, "connect", connect)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", types.SimpleNamespace(sleep=sleep, time=time.time))
+    with HubServer().running() as server:
+        server.clock = 0
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+        huggingface_hub.close_session()  # its open connections go elsewhere
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+        yield server

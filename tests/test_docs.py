@@ -1,6 +1,9 @@
-"""The examples of the README and the manual run."""
+"""The examples of the README and the manual run, and do what their pages say."""
 
 import json
+import math
+import os
+import random
 import re
 import runpy
 import shlex
@@ -8,55 +11,198 @@ import sys
 from pathlib import Path
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
-from helpers import ROOT, jsonl, write
+import reference
+import torch
+from helpers import ROOT, jsonl, real_tokenizer, write
 from launch import torchrun
+from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 from hf_multifile.cli import main
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))]
+MODEL = "distilbert/distilgpt2"
+SENTENCES = [f"Sentence number {n} tells of a dog." for n in range(34)]
+WITH_THE_REAL_MODEL = ("README.md", "docs/recipes/perplexity.md", "docs/recipes/loss-spike.md")
+CHECKS = {}
+
+
+def source(page):
+    return (ROOT / page).read_text("utf-8")
 
 
 def blocks(page):
-    return re.findall(r"^```(python|bash)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```(python|bash)\n(.*?)^```", source(page), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_examples_run(page, monkeypatch, tmp_path):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "arrow")
-    sentences = [f"Sentence number {n} tells of a dog." for n in range(34)]
-    write("corpus/a.txt", "\n".join(sentences))
-    write("corpus/b.jsonl", jsonl(sentences))
+def write_files():
+    """What the pages take for granted."""
+    write("corpus/a.txt", "\n".join(SENTENCES))
+    write("corpus/b.jsonl", jsonl(SENTENCES))
+    noise = real_tokenizer(MODEL).decode(random.Random(0).sample(range(1000, 50000), 30))
+    write("scraped/a.jsonl", jsonl([*SENTENCES[:10], noise, *SENTENCES[10:23]]))
     for language, line in ("en", "a dog"), ("de", "ein Hund"):
         write(f"train.{language}", f"{line}\n" * 20)
         write(f"test.{language}", line)
-        write(f"vocab.{language}", "\n".join(["<s>", "<e>", "<unk>", *line.split()]))
-    names = {}
+    for name in (*(f"src/m{n}.py" for n in range(12)), "README.md", "app.min.js", "node_modules/pad.js", ".git/a.py"):
+        write(f"repo/{name}", f"def name():\n    return '{name}'\n")
+    write("repo/old.js", b"// caf\xe9\n")
+    write("chats.jsonl", json.dumps({"instruction": "In German: dog", "output": "Hund"}))
+    pages = [{"title": f"Page {n}", "text": f"It tells of {n} dogs.", "score": n % 5} for n in range(200)]
+    pq.write_table(pa.Table.from_pylist(pages), "web.parquet")
+
+
+def shrink_the_model():
+    """transformers looks for a folder of the model's name first. This one has its tokenizer and a tiny GPT-2."""
+    real_tokenizer(MODEL).save_pretrained("tiny")
+    AutoModelForCausalLM.from_config(GPT2Config(n_layer=1, n_embd=16, n_head=2)).save_pretrained("tiny")
+    os.renames("tiny", MODEL)
+
+
+def serve_a_corpus(hub):
+    hub.commits["v1.0"] = {f"data/{n}.parquet": Path("web.parquet").read_bytes() for n in range(40)}
+    hub.push({"data/later.parquet": b"no Parquet"})
+    return hub
+
+
+def run_commands(code, monkeypatch):
+    for program, *words in (shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()):
+        if program == "hf-multifile":
+            assert main(words) == 0
+        elif program == "python":
+            monkeypatch.setattr(sys, "argv", words)
+            runpy.run_path(str(ROOT / words[0]), run_name="__main__")
+        elif program == "torchrun":
+            _, ranks, script, *flags = words
+            torchrun(ROOT / script, *flags, ranks=int(ranks))
+        else:  # these install, and one of them is running now
+            assert program == "make" and f"\n{words[0]}:" in source("Makefile")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)])
+def test_examples_run(page, monkeypatch, tmp_path, request):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "arrow")
+    write_files()
+    if page not in WITH_THE_REAL_MODEL:
+        shrink_the_model()
+    names = {"hub": serve_a_corpus(request.getfixturevalue("hub"))} if page == "docs/recipes/hub.md" else {}
     for language, code in blocks(page):
         if language == "python":
-            exec(compile(code, page.name, "exec"), names)
-            continue
-        for program, *words in (shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()):
-            if program == "hf-multifile":
-                assert main(words) == 0
-            elif program == "python":
-                monkeypatch.setattr(sys, "argv", words)
-                runpy.run_path(str(ROOT / words[0]), run_name="__main__")
-            elif program == "torchrun":
-                _, ranks, script, *flags = words
-                torchrun(ROOT / script, *flags, ranks=int(ranks))
-            else:  # these install, and one of them is running now
-                assert program == "make" and f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
-    if page.name == "hardware.md":
-        one, two = (json.loads(Path(f"runs/{name}/trainer_state.json").read_text()) for name in ("one", "two"))
-        assert one["global_step"] == two["global_step"] > 2
-    if "packed" in names:  # TRL must see our documents, and nothing that would let them attend to each other
-        rows = list(names["packed"]["train"])[:1]
-        batch = names["trainer"].data_collator([names["trainer"].train_dataset[0]])
-        assert batch["position_ids"].tolist() == [rows[0]["position_ids"]] and "attention_mask" not in batch
+            exec(compile(code, page, "exec"), names)
+        else:
+            run_commands(code, monkeypatch)
+    if page in CHECKS:
+        CHECKS[page](**names)
+
+
+def after(recipe):
+    """The function checks the outcome of that recipe. It gets the recipe's variables by name."""
+    return lambda check: CHECKS.setdefault(f"docs/recipes/{recipe}.md", check)
+
+
+def saved(path):
+    return json.loads(Path("runs", path).read_text())
+
+
+@after("pretraining")
+def the_model_is_saved_and_evaluated(**_):
+    assert saved("lm/eval_results.json")["eval_tokens"] == 127 and Path("runs/lm/model.safetensors").exists()
+
+
+@after("repository")
+def only_the_sources_are_taken(code, train, test, **_):
+    assert list(code.report.files_skipped) == ["repo/old.js"]
+    assert train.report.documents + test.report.documents == 13
+
+
+@after("hub")
+def little_more_than_the_slice_is_downloaded(hub, train, **_):
+    assert 500 <= train.report.tokens < 510 and len(train.files) == 40
+    assert len({request.path for request in hub.requests if "/resolve/" in request.path}) < 20
+
+
+@after("mixing")
+def the_shares_are_those_of_the_weights(train, **_):
+    assert train.report.sources["web"]["share"] == pytest.approx(0.7, abs=0.05)
+
+
+@after("scratch")
+def the_saved_model_has_learnt(trainer, test, **_):
+    assert len(AutoTokenizer.from_pretrained("runs/scratch")) == trainer.model.config.vocab_size < 1000
+    assert trainer.evaluate(test)["eval_perplexity"] < 30
+
+
+@after("translation")
+def the_model_translates(**_):
+    assert Path("runs/mt/translations/0-test.en.txt").read_text() == "ein Hund\n"
+
+
+@after("perplexity")
+def it_is_that_of_a_sliding_window(results, **_):
+    tokenizer, model = real_tokenizer(MODEL), AutoModelForCausalLM.from_pretrained(MODEL)
+    ids, losses = torch.tensor(tokenizer("\n".join(SENTENCES) + tokenizer.eos_token)["input_ids"]), []
+    for start in range(0, len(ids) - 64, 64):
+        window = ids[start : start + 128]
+        each = torch.nn.functional.cross_entropy(model(window[None]).logits[0, :-1], window[1:], reduction="none")
+        losses += each[63 if start else 0 :].tolist()
+    assert results["eval_tokens"] == len(losses) == len(ids) - 1
+    assert results["eval_perplexity"] == pytest.approx(math.exp(sum(losses) / len(losses)), rel=1e-4)
+
+
+@after("other-gpus")
+def both_runs_end_at_the_same_step(**_):
+    assert saved("one/trainer_state.json")["global_step"] == saved("two/trainer_state.json")["global_step"] > 2
+
+
+@after("trl")
+def trl_sees_the_documents_and_nothing_that_joins_them(train, trainer, **_):
+    batch = trainer.data_collator([trainer.train_dataset[0]])
+    assert batch["position_ids"].tolist() == [train[0]["position_ids"].tolist()] and "attention_mask" not in batch
+    assert batch["labels"].tolist() == [train[0]["labels"].tolist()]
+
+
+@after("peft")
+def the_adapters_are_trained(model, **_):
+    assert {bool(weight.any()) for name, weight in model.named_parameters() if "lora_B" in name} == {True}
+    assert Path("runs/lora/adapter_config.json").exists()
+
+
+@after("lightning")
+def lightning_ends_with_its_schedule(trainer, **_):
+    assert trainer.global_step == trainer.estimated_stepping_batches > 1
+
+
+@after("loop")
+def the_loop_ends_with_its_schedule(schedule, sampler, **_):
+    assert schedule.last_epoch == len(sampler) > 1 and schedule.get_last_lr() == [0]
+
+
+@after("loss-spike")
+def the_noise_is_found(trainer, worst, **_):
+    assert ("scraped/a.jsonl", 11) in trainer.locate_step(worst["step"]) and trainer.state.global_step == 3
+
+
+def test_the_reference_is_that_of_the_code():
+    remedy = "docs/reference.md is out of date. Run `make reference`, and commit the page."
+    assert source("docs/reference.md").splitlines() == reference.page().splitlines(), remedy
+
+
+def links(page):
+    """Each file that the page links to, with the heading there."""
+    found = re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", source(page))
+    return [(((ROOT / page).parent / target if target else ROOT / page).resolve(), at) for target, at in found]
 
 
 def test_links_resolve():
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target, at in links(page):
+            assert target.exists(), f"{page} links to {target}"
+            if at:
+                headings = re.findall(r"^#+ (.*)", source(target), re.MULTILINE)
+                assert at in map(reference.anchor, headings), f"{page} links to {target}#{at}"
+
+
+def test_the_readme_links_every_page():
+    assert {(ROOT / page).resolve() for page in PAGES[1:]} <= {target for target, _ in links("README.md")}

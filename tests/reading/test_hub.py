@@ -1,37 +1,12 @@
 import random
-import socket
-import time
-import types
 
 import datasets
-import huggingface_hub
 import pytest
 from helpers import documents, jsonl, rows
 from samples import DOCUMENTS, FORMATS, read
-from servers import DROP, HubServer
+from servers import DROP
 
 ROOT = "hf://datasets/me/data"
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    """Its clock jumps over the waits of huggingface_hub."""
-
-    def sleep(seconds):
-        server.clock += seconds
-
-    def connect(connection, address, real=socket.socket.connect):
-        assert server.url == f"http://{address[0]}:{address[1]}"
-        return real(connection, address)
-
-    monkeypatch.setattr(socket.socket, "connect", connect)
-    monkeypatch.setattr("huggingface_hub.utils._http.time", types.SimpleNamespace(sleep=sleep, time=time.time))
-    with HubServer().running() as server:
-        server.clock = 0
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
-        huggingface_hub.close_session()  # its open connections go elsewhere
-        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
-        yield server
 
 
 def shards(many):
