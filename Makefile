@@ -47,5 +47,11 @@ lint: $(VENV)/.test-installed
 reference: $(VENV)/.test-installed
 	$(BIN)/python tests/reference.py
 
-benchmark: $(VENV)/.benchmark-installed
+# transformers does not admit tokenizers 1.0, which the benchmarks run as a limit.
+.venv-tokenizers/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'tokenizers>=1'
+	touch $@
+
+benchmark: $(VENV)/.benchmark-installed .venv-tokenizers/.installed
 	$(BIN)/python -m benchmarks $(ARGS)

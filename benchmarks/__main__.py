@@ -6,20 +6,14 @@ from typing import Any
 import datasets
 import transformers
 
-from benchmarks import chat, choosing, memory, rows, scale, serving, tokenizing, translation
+from benchmarks import chat, choosing, formats, memory, rows, scale, serving, tokenizing, translation
 from benchmarks.measure import CORES, Results
 
 # Each job, by the flag that gives its data.
 JOBS = {
-    "text": (
-        tokenizing.text,
-        tokenizing.lines,
-        tokenizing.small_files,
-        tokenizing.tokenizers,
-        serving.serving,
-        scale.tenfold,
-    ),
-    "jsonl": (tokenizing.jsonl, rows.packing, choosing.choosing),
+    "text": (tokenizing.text, tokenizing.lines, tokenizing.small_files, serving.serving, scale.tenfold),
+    "wordy": (tokenizing.wordy,),
+    "jsonl": (tokenizing.jsonl, formats.formats, rows.packing, choosing.choosing),
     "pairs": (translation.training, translation.waste, chat.preparing, chat.tuning),
     "synthetic": (rows.planning, rows.step_planning, scale.billion, memory.memory),
 }
@@ -54,9 +48,11 @@ def draw(results: Results, path: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks")
     parser.add_argument("--text", help="A glob of UTF-8 text files, about 100 MB in all.")
+    parser.add_argument("--wordy", help="A glob of text files with many distinct words, such as dictionaries.")
     parser.add_argument("--jsonl", help='A glob of *.jsonl files in one folder, with a "text" field.')
     parser.add_argument("--pairs", nargs=2, help="A source file and its line-aligned target file.")
     parser.add_argument("--only", nargs="+", choices=[job.__name__ for jobs in JOBS.values() for job in jobs])
+    parser.add_argument("--tokenizers", nargs="+", choices=tokenizing.TOKENIZERS, default=list(tokenizing.TOKENIZERS))
     parser.add_argument("--chart", help="Where to draw the tokenizing speeds, such as docs/speed.png.")
     flags, results = parser.parse_args(), {}
     datasets.disable_progress_bars()

@@ -1,6 +1,7 @@
 """Running one job in a fresh process, with a cold cache, and measuring it."""
 
 import gc
+import importlib.resources
 import multiprocessing
 import os
 import tempfile
@@ -12,10 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 CORES = len(os.sched_getaffinity(0))
 GPT2 = "openai-community/gpt2"
+MISTRAL = "Mistral 7B"  # SentencePiece BPE, as Llama 2 and Gemma; its makers ship it in mistral-common
 Results = dict[str, dict[str, Any]]
 
 
@@ -45,21 +45,27 @@ def measure_in_turns(jobs: list[Callable[..., Any]], tokenizer_name: str, *args:
 
 
 def load_tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, LlamaTokenizer
 
-    return AutoTokenizer.from_pretrained(name)
+    if name != MISTRAL:
+        return AutoTokenizer.from_pretrained(name)
+    with tempfile.TemporaryDirectory() as folder:
+        model = importlib.resources.files("mistral_common") / "data/tokenizer.model.v1"
+        Path(folder, "tokenizer.model").write_bytes(model.read_bytes())
+        return LlamaTokenizer.from_pretrained(folder)
+
+
+def anonymous() -> int:
+    """The whole machine's, so that worker processes count, and the pages that they share count once."""
+    return int(Path("/proc/meminfo").read_text().partition("AnonPages:")[2].split()[0]) * 1024
 
 
 def _measure(job: Callable[..., Any], tokenizer_name: str, args: tuple) -> Measured:
-    def anonymous() -> int:
-        info = process.memory_info()
-        return info.rss - info.shared
-
     def watch() -> None:
         while not done.wait(0.02):
             samples.append(anonymous())
 
-    tokenizer, process, done = load_tokenizer(tokenizer_name), psutil.Process(), threading.Event()
+    tokenizer, done = load_tokenizer(tokenizer_name), threading.Event()
     gc.collect()  # the first collection after a fork copies the whole heap, which is no job's own cost
     samples = [anonymous()]
     threading.Thread(target=watch, daemon=True).start()

@@ -1,27 +1,28 @@
-"""Cold tokenizing, against the datasets recipe, datatrove and a bare engine loop."""
+"""Cold tokenizing, against the datasets recipe, datatrove and bare engines."""
 
 import glob
 import itertools
 import os
 import tempfile
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import datasets
 
-from benchmarks.measure import CORES, GPT2, Results, in_process, load_tokenizer, measure, measure_in_turns, timed
+from benchmarks.limits import bare_loop, gigatoken, tokenizers_1
+from benchmarks.measure import CORES, GPT2, MISTRAL, Results, in_process, load_tokenizer, measure, measure_in_turns, timed
 from hf_multifile import MultiFileDataset
-from hf_multifile.tokens.definition import Definition
-from hf_multifile.tokens.engines import bpe
 
 BLOCK = 1024
-OTHER_TOKENIZERS = {
-    "BERT": "google-bert/bert-base-uncased",
-    "T5": "google-t5/t5-small",
-    "XLM-R": "FacebookAI/xlm-roberta-base",
+# Each tokenizer, with the bare engines that take it.
+TOKENIZERS = {
+    "GPT-2": (GPT2, (bare_loop, gigatoken, tokenizers_1)),
+    "SmolLM2": ("HuggingFaceTB/SmolLM2-135M-Instruct", (bare_loop, tokenizers_1)),
+    "Mistral": (MISTRAL, (gigatoken, tokenizers_1)),
+    "BERT": ("google-bert/bert-base-uncased", (tokenizers_1,)),
+    "T5": ("google-t5/t5-small", (tokenizers_1,)),
+    "XLM-R": ("FacebookAI/xlm-roberta-base", (tokenizers_1,)),
 }
 
 
@@ -50,21 +51,6 @@ def recipe(folder: str, tokenizer: Any, pattern: str, by_line: bool = False) -> 
     return len(tokens if by_line else tokens.map(group, batched=True, num_proc=CORES))
 
 
-def bare_loop(folder: str, tokenizer: Any, pattern: str) -> int:
-    """The limit: load fastokens, read, and encode 32 KB cuts. Its ids are wrong at the cuts, and it keeps none."""
-
-    def batches() -> Iterator[list[str]]:
-        for path in sorted(glob.glob(pattern, recursive=True)):
-            with open(path, encoding="utf-8") as file:
-                while text := file.read(8 << 20):
-                    yield [text[start : start + (32 << 10)] for start in range(0, len(text), 32 << 10)]
-
-    os.environ["FASTOKENS_BPE_THREADS"] = "1"  # a thread of ours on each core is faster than its own pool
-    engine = bpe.load(Definition(tokenizer).backend)
-    with ThreadPoolExecutor(CORES) as pool:
-        return sum(pool.map(lambda texts: len(engine.encode_batch_flat(texts)[0]) // 4, batches()))
-
-
 def datatrove(folder: str, tokenizer: Any, pattern: str) -> None:
     from datatrove.executor import LocalPipelineExecutor
     from datatrove.pipeline.readers import JsonlReader
@@ -83,7 +69,7 @@ def datatrove(folder: str, tokenizer: Any, pattern: str) -> None:
 def compare(name: str, pattern: str, by_line: bool = False, quick: tuple = (), slow: tuple = ()) -> dict[str, Any]:
     """`quick` peers take turns with us. `slow` ones and the recipe run for a minute or more, and once."""
     size, jobs = sum(map(os.path.getsize, glob.glob(pattern, recursive=True))) / 1e6, [partial(ours, by_line=by_line)]
-    own, *peers = measure_in_turns([*jobs, *quick], name, pattern, repeats=9 if quick else 3)
+    own, *peers = measure_in_turns([*jobs, *quick], name, pattern, repeats=9 if bare_loop in quick else 3)
     peers += [measure(job, name, pattern) for job in (*slow, partial(recipe, by_line=by_line))]
     result = {"MB": size, "seconds": own.seconds, "peak MB": own.peak_mb, "bytes a token": own.disk_bytes / own.value}
     for label, peer in zip([*(job.__name__ for job in quick + slow), "recipe"], peers, strict=True):
@@ -91,9 +77,17 @@ def compare(name: str, pattern: str, by_line: bool = False, quick: tuple = (), s
     return result
 
 
+def _each_tokenizer(corpus: str, pattern: str, labels: list[str]) -> Results:
+    chosen = {label: TOKENIZERS[label] for label in labels}
+    return {f"{corpus}, {label}": compare(name, pattern, quick=limits) for label, (name, limits) in chosen.items()}
+
+
 def text(flags: Any) -> Results:
-    names = {"GPT-2": GPT2, "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
-    return {f"text, {label}": compare(name, flags.text, quick=(bare_loop,)) for label, name in names.items()}
+    return _each_tokenizer("text", flags.text, flags.tokenizers)
+
+
+def wordy(flags: Any) -> Results:
+    return _each_tokenizer("wordy text", flags.wordy, flags.tokenizers)
 
 
 def jsonl(flags: Any) -> Results:
@@ -102,10 +96,6 @@ def jsonl(flags: Any) -> Results:
 
 def lines(flags: Any) -> Results:
     return {"line by line, GPT-2": compare(GPT2, flags.text, by_line=True)}
-
-
-def tokenizers(flags: Any) -> Results:
-    return {f"text, {label}": compare(name, flags.text) for label, name in OTHER_TOKENIZERS.items()}
 
 
 def read_all(pattern: str) -> str:

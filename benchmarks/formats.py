@@ -1,0 +1,60 @@
+"""The same records in each format, and the share of the work that more cores cannot divide."""
+
+import glob
+import gzip
+import resource
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.json
+import pyarrow.parquet
+
+from benchmarks.measure import GPT2, Results, in_process, measure_in_turns
+from benchmarks.tokenizing import ours
+
+ROWS_PER_GROUP = 1000
+
+
+def _write(pattern: str, folder: str) -> None:
+    paths = sorted(glob.glob(pattern))
+    with gzip.open(f"{folder}/one.jsonl.gz", "wb", compresslevel=6) as zipped:
+        for path in paths:
+            with open(path, "rb") as file:
+                shutil.copyfileobj(file, zipped)
+    table = pa.concat_tables(map(pyarrow.json.read_json, paths))
+    pyarrow.parquet.write_table(table, f"{folder}/one.parquet", row_group_size=ROWS_PER_GROUP)
+
+
+def _cpu_seconds(who: int) -> float:
+    usage = resource.getrusage(who)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _shares(pattern: str, folder: str, tokenizer: Any) -> dict[str, float]:
+    before = _cpu_seconds(resource.RUSAGE_SELF)
+    ours(folder, tokenizer, pattern)
+    return {
+        "parent's CPU seconds": _cpu_seconds(resource.RUSAGE_SELF) - before,
+        "workers' CPU seconds": _cpu_seconds(resource.RUSAGE_CHILDREN),
+    }
+
+
+def formats(flags: Any) -> Results:
+    with tempfile.TemporaryDirectory() as folder:
+        in_process(_write, flags.jsonl, folder)
+        patterns = {
+            "JSONL files": flags.jsonl,
+            "one gzipped JSONL file": f"{folder}/one.jsonl.gz",
+            "one Parquet file": f"{folder}/one.parquet",
+        }
+        jobs: list[Callable[..., Any]] = [partial(_shares, pattern) for pattern in patterns.values()]
+        runs = measure_in_turns(jobs, GPT2, repeats=9)
+    return {
+        name: {"seconds": run.seconds, "x the time of JSONL": run.seconds / runs[0].seconds, "peak MB": run.peak_mb}
+        | run.value
+        for name, run in zip(patterns, runs, strict=True)
+    }
