@@ -22,4 +22,6 @@ if __name__ == "__main__":
     import tokenizers
 
     engine = tokenizers.Tokenizer.from_str(sys.stdin.buffer.read().decode()).compile()
-    print(sum(len(ids) for texts in batches(sys.argv[1]) for ids in engine.encode_batch(texts, add_special_tokens=False)))
+    print(
+        sum(len(ids) for texts in batches(sys.argv[1]) for ids in engine.encode_batch(texts, add_special_tokens=False))
+    )

@@ -11,7 +11,17 @@ from typing import Any
 import datasets
 
 from benchmarks.limits import bare_loop, gigatoken, tokenizers_1
-from benchmarks.measure import CORES, GPT2, MISTRAL, Results, in_process, load_tokenizer, measure, measure_in_turns, timed
+from benchmarks.measure import (
+    CORES,
+    GPT2,
+    MISTRAL,
+    Results,
+    in_process,
+    load_tokenizer,
+    measure,
+    measure_in_turns,
+    timed,
+)
 from hf_multifile import MultiFileDataset
 
 BLOCK = 1024

@@ -133,7 +133,7 @@ class Encoder:
 
     def was_cut_in_a_token(self, text: str) -> bool:
         """Whether version 0.1.0, which did not look at the vocabulary, could give this text wrong ids."""
-        if len(text) <= SEGMENT_CHARS or not re.search("[，。、；：！？]", text):
+        if len(text) <= SEGMENT_CHARS or not any(mark in text for mark in "，。、；：！？"):
             return False
         cuts = self._first_cuts(text, _windows(text), FIRST_CHOICE, lambda left, right: True)
         return not all(self.seams.is_open(*_sides(text, at)) for at in cuts)
