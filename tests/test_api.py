@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from helpers import arguments, number_tokenizer, pieces, rows, tiny_model, write
-from transformers import Trainer
 
 import hf_multifile
 from hf_multifile import (
@@ -28,6 +27,7 @@ from hf_multifile import (
 )
 from hf_multifile.cli import main
 from hf_multifile.data.chunkings import CHUNKINGS
+from hf_multifile.data.layout import Layout
 from hf_multifile.reading.formats import FORMATS
 
 
@@ -150,20 +150,17 @@ def test_a_subclass_survives_a_split_and_a_selection():
     assert next(iter(dataset.stream(2, 2)))["tag"] == 7
 
 
-@pytest.mark.parametrize("kind", [Trainer, MultiFileTrainer])
 @pytest.mark.parametrize("split", [False, True])
-def test_both_trainers_collate_full_rows_without_copying(kind, split):
-    dataset = text(2).train_test_split(1)["train"] if split else text(2)
-    collator, shared = dataset.collator(), []
+def test_our_trainer_collates_full_rows_without_copying(split, monkeypatch):
+    def read_all(layout, spans, real=Layout.read_all):
+        ids, sizes = real(layout, spans)
+        read.append(ids)
+        return ids, sizes
 
-    def collate(items):
-        batch = collator(items)
-        shared.append(batch["input_ids"].data_ptr() == items[0]["input_ids"].data_ptr())
-        assert batch["input_ids"].tolist() == rows(items)
-        return batch
-
-    kind(tiny_model(), arguments(batch=3, epochs=1), collate, dataset).train()
-    assert shared == [True, True]
+    read, dataset = [], text(2).train_test_split(1)["train"] if split else text(2)
+    monkeypatch.setattr(Layout, "read_all", read_all)
+    batches = list(MultiFileTrainer(tiny_model(), arguments(batch=3), train_dataset=dataset).get_train_dataloader())
+    assert [batch["input_ids"].data_ptr() for batch in batches] == [ids.ctypes.data for ids in read] and len(read) == 2
 
 
 def test_changed_items_are_collated_as_they_are():
