@@ -19,6 +19,7 @@ from hf_multifile.data.items import Item
 from hf_multifile.data.selection import Head, Selection
 from hf_multifile.data.table import Account, RowTable, account_once
 from hf_multifile.data.tally import Counts
+from hf_multifile.errors import printable
 from hf_multifile.options import CollatorOptions, SplitBy, changed
 
 logger = logging.getLogger(__name__)
@@ -43,9 +44,8 @@ class Mix(Rows):
         """Splits every source and mixes each side, so that no repeated row is on both. Sizes are approximate."""
         table = whole = table_of(self)
         if isinstance(table, Selection):
-            if by == "document" or not all(
-                isinstance(pick, Head) for pick in table.steps
-            ):  # these very rows were chosen
+            are_chosen = not all(isinstance(pick, Head) for pick in table.steps)  # these very rows, not just a size
+            if by == "document" or are_chosen:
                 return super().train_test_split(test_size, seed, by)
             whole = table.base
         assert isinstance(whole, MixTable)
@@ -238,7 +238,7 @@ class MixTable(RowTable):
         for at in self.used:
             source, tokens = self.sources[at], wanted[at]
             drawn[at] = draw(lengths[at], tokens, "mix", self.seed, at)
-            name = f"Source {self.names[at]} of the mix ({source.files[0]})"
+            name = printable(f"Source {self.names[at]} of the mix ({source.files[0]})")
             if not len(drawn[at]):
                 raise ValueError(f"{name} gets {tokens:.3g} tokens, under one row. Raise its weight or total_tokens.")
             if len(drawn[at]) > len(source):

@@ -50,3 +50,8 @@ def test_what_cannot_be_mixed(sources, tok):
     for weights in ([1], [0, 0], [1, -1], [1, float("nan")]):
         with pytest.raises(ValueError, match="weights must be"):
             mix(sources, weights)
+
+
+def test_a_file_name_in_a_warning_is_escaped(tok, caplog):
+    len(mix([MultiFileDataset(write("a\x1bc.txt", "5 6 7"), tok, 4)], [1], total_tokens=8))
+    assert r"(a\x1bc.txt) is repeated" in caplog.text
