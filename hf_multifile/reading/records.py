@@ -28,6 +28,8 @@ class Judged(list):
 NO_MASK, BAD_FILTER = "the scored tokens cannot be established", "filters cannot be applied"
 NEVER_SKIPPED = (NO_MASK, BAD_FILTER)  # these start the causes that lie in the options, not in the record
 SIDES = ("source", "target")
+CHAT_LAYOUTS = (("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output"))
+_CHAT_REMEDY = "To read conversations, use MultiFileChatDataset (--chat, or chat=True in load_dataset)."
 Values = Sequence[Any] | Problem
 UNDECODABLE = Problem(
     "the text holds undecodable bytes or a lone surrogate", f"{slicing.ENCODING_REMEDY} {SKIP_REMEDY}"
@@ -96,7 +98,8 @@ def _problem(values: Sequence[Any], names: Sequence[str]) -> Problem | None:
         if value is None:
             return Problem(f'"{name}" is null')
         if not isinstance(value, str):
-            return Problem(f'"{name}" is {type(value).__name__} {short(value)}, not text')
+            remedy = f"{_CHAT_REMEDY} {SKIP_REMEDY}" if (name,) in CHAT_LAYOUTS else SKIP_REMEDY
+            return Problem(f'"{name}" is {type(value).__name__} {short(value)}, not text', remedy)
         if (at := first_undecodable(value)) is not None:
             return UNDECODABLE if "\udc80" <= value[at] <= "\udcff" else Problem("the text holds a lone surrogate")
     return None
@@ -143,7 +146,9 @@ def column_names(record: Mapping, depth: int = 8) -> Iterator[str]:
 def missing_column(name: str, found: Mapping) -> Problem:
     cause = f'no single column is named "{name}" among {list(itertools.islice(column_names(found), 30))!r:.600}'
     remedy = "Name the right one with text_column= (columns= for pairs)."
-    if lists := [key for key, value in found.items() if isinstance(value, list)]:
+    if any(all(find_column(found, key) for key in layout) for layout in CHAT_LAYOUTS):
+        remedy += f" {_CHAT_REMEDY}"
+    elif lists := [key for key, value in found.items() if isinstance(value, list)]:
         key = max(lists, key=lambda key: (any(isinstance(item, dict) for item in found[key][:1]), len(found[key])))
         remedy += f' If a .json file has its records under a key, pass that, as in field="{key!s:.40}".'
     return Problem(cause, remedy)

@@ -9,8 +9,8 @@ from hf_multifile.options import ReadOptions
 from hf_multifile.reading.bundles import Bundle, JsonBundle, TemplateBundle
 from hf_multifile.reading.formats import text
 from hf_multifile.reading.parts import Findings, Input
+from hf_multifile.reading.records import CHAT_LAYOUTS
 
-_CHAT_LAYOUTS = (("messages",), ("conversations",), ("prompt", "completion"), ("instruction", "output"))
 _CHAT_EXTRAS = ("tools", "system", "input")
 
 
@@ -38,7 +38,7 @@ def conversation(columns: Iterable[Any] | None) -> RecordShape:
     elif names:
         bundle = JsonBundle({"instruction": names[0], "output": names[1]}, (("instruction", "output"),))
     else:
-        bundle = JsonBundle({key: key for keys in (*_CHAT_LAYOUTS, _CHAT_EXTRAS) for key in keys}, _CHAT_LAYOUTS)
+        bundle = JsonBundle({key: key for keys in (*CHAT_LAYOUTS, _CHAT_EXTRAS) for key in keys}, CHAT_LAYOUTS)
     return RecordShape([bundle], False, _no_conversations)
 
 

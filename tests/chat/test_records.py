@@ -12,7 +12,7 @@ import pytest
 from chats import CHATML, TOOLS, byte_tokenizer, call, result, save, say, turns
 from helpers import rows, write
 
-from hf_multifile import BadRecordError, MultiFileChatDataset
+from hf_multifile import BadRecordError, MultiFileChatDataset, MultiFileDataset
 
 TEMPLATE = "{{ tools | tojson if tools }}" + CHATML.replace(
     "m.content", "m.content }}{{ m.tool_calls | tojson if m.tool_calls"
@@ -118,3 +118,20 @@ def test_a_file_without_conversations_is_a_bad_file(kind):
     with pytest.raises(ValueError, match=f'{bad}.*(no "messages"|plain text).*on_bad_file="skip"'):
         len(MultiFileChatDataset(bad, TOKENIZER, 99))
     assert len(MultiFileChatDataset([bad, save([QA])], TOKENIZER, 99, on_bad_file="skip")) == 1
+
+
+@pytest.mark.parametrize("text_column", ["text", "messages"])
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_conversations_read_as_text_name_the_chat_option(name, text_column):
+    save([QA], "a.jsonl")
+    pq.write_table(pa.Table.from_pylist([{"messages": QA}]), "a.parquet")
+    with pytest.raises(BadRecordError, match="MultiFileChatDataset .--chat") as caught:
+        len(MultiFileDataset(name, TOKENIZER, 8, text_column=text_column))
+    assert "field=" not in str(caught.value)
+
+
+@pytest.mark.parametrize("header, is_chat", [("Messages,id", True), ("instruction,output", True), ("prompt,id", False)])
+def test_only_a_whole_layout_names_the_chat_option(header, is_chat):
+    with pytest.raises(BadRecordError, match="text_column=") as caught:
+        len(MultiFileDataset(write("a.csv", f"{header}\na,b\n"), TOKENIZER, 8))
+    assert ("--chat" in str(caught.value)) == is_chat
