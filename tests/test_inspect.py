@@ -269,6 +269,14 @@ def test_the_steps_and_the_padding_are_the_trainers(case, inspect, tok):
     assert found["run"]["padding"] == pytest.approx(float(padding), abs=0.03)
 
 
+@pytest.mark.parametrize("flag", ["--drop_last", "--dataloader_drop_last", "--dataloader_drop_last --sort global"])
+def test_too_few_rows_for_a_full_batch_on_every_rank_are_no_step(flag, inspect, page, tok):
+    half = len(MultiFileDataset("a.jsonl", tok, 32)) // 2
+    enough, too_few = (f"{TEXT} {flag} --ranks 2 --epochs 1 --batch_size {size}" for size in (half, half + 1))
+    assert [(found["steps"], kinds(found)) for found in map(inspect, (enough, too_few))] == [(1, []), (0, ["no_step"])]
+    assert "optimizer steps: 0\n\nWarning: 100.0% of the rows are dropped" in page(too_few)
+
+
 def test_the_steps_are_the_stock_trainers(inspect, tok):
     found = inspect(f"{TEXT} --batch_size 7 --gradient_accumulation_steps 4 --epochs 2.2")
     train = MultiFileDataset("a.jsonl", tok, 32)

@@ -1,4 +1,4 @@
-"""Where much is lost: dropped tokens, skipped records, unknown tokens and padding."""
+"""Where much is lost: dropped tokens, skipped records, unknown tokens, padding, and a run without a step."""
 
 import math
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ def warnings(rows: Rows, found: dict[str, Any], data: DataArguments) -> list[dic
     losses = [_dropped(found["report"], data, is_training)]
     if is_training or data.eval_data_files:
         losses += [_skipped(found["report"], rows), _too_many_unknown(found)]
-    losses += [_padding(found["run"], data)] if is_training else []
+    losses += [_padding(found["run"], data), _no_step(found["run"])] if is_training else []
     return [loss._asdict() | {"message": f"{loss.share:.1%} of {loss.message}"} for loss in losses if loss]
 
 
@@ -76,6 +76,13 @@ def _padding(run: dict[str, Any], data: DataArguments) -> _Loss | None:
     if run["padding"] <= _MUCH_PADDING:
         return None
     return _Loss("padding", run["padding"], f"the positions in the batches are padding. {_against_padding(data, run)}")
+
+
+def _no_step(run: dict[str, Any]) -> _Loss | None:
+    if run["steps_per_epoch"]:
+        return None
+    remedy = "Lower --batch_size, or leave out --drop_last and --dataloader_drop_last."
+    return _Loss("no_step", 1.0, f"the rows are dropped, since they do not fill one batch on every rank. {remedy}")
 
 
 def _entries_a_record(source: Source) -> int:

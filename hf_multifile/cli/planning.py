@@ -46,7 +46,9 @@ class Training(NamedTuple):
 
 def plan(rows: Rows, training: Training, pad_to_max_length: bool) -> dict[str, Any]:
     batching, size, team, epochs, seed, drop_last = training
-    given = None if batching == Batching() else batching
+    is_fixed = not (batching.has_limit or batching.tokens_per_step)
+    has_no_step = is_fixed and drop_last and len(rows) < size * team.ranks  # a budget's order would refuse that
+    given = None if batching == Batching() or has_no_step else batching
     padding = Padding(table_of(rows).longest if pad_to_max_length else 0)
     _, order = training_order(rows, given, size, team, seed, drop_last, padding=padding)
     assert order.steps is not None
