@@ -24,6 +24,8 @@ _WORDS: dict[Any, str] = {
     Callable: "a function",
     types.NoneType: "None",
 }
+_LIMITS = ("block_size", "max_length")  # of a row's length
+_GUESSED_LIMITS = (*_LIMITS, "max_seq_length", "max_seq_len", "seq_len", "seq_length", "context_length")
 
 
 class WrongType(TypeError, ValueError):
@@ -60,7 +62,7 @@ def strict(function: F) -> F:
         try:
             bound = signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise TypeError(f"{owner}: {error}.") from None
+            raise TypeError(f"{owner}: {error}.{_example(str(error))}") from None
         for name, value in bound.arguments.items():
             bound.arguments[name] = checked(name, value, hints().get(name, Any))
         return function(*bound.args, **bound.kwargs)
@@ -70,7 +72,15 @@ def strict(function: F) -> F:
 
 def _suggestion(name: str, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(name.lower(), [other for other in known if other != "self"], 1)
+    if name in _GUESSED_LIMITS:
+        close = [other for other in known if other in _LIMITS] or close
     return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def _example(complaint: str) -> str:
+    """For the required arguments that people expect to have a default."""
+    names = (name for name in _LIMITS if complaint == f"missing a required argument: {name!r}")
+    return "".join(f" Pass the most tokens that a row may have, as in {name}=1024." for name in names)
 
 
 def _convert(value: Any, hint: Any) -> Any:

@@ -12,6 +12,7 @@ import torch
 
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import require, strict
+from hf_multifile.data.advice import Advising, not_a_row
 from hf_multifile.data.holding import DocumentSide
 from hf_multifile.data.items import Item, Items
 from hf_multifile.data.report import Report
@@ -23,7 +24,7 @@ from hf_multifile.options import CollatorOptions, SplitBy, describes, options_fr
 T = TypeVar("T", bound="Rows")
 
 
-class Rows(Recomputable, torch.utils.data.Dataset):
+class Rows(Recomputable, Advising, torch.utils.data.Dataset):
     """A dataset whose rows are computed from the token cache.
 
     The first `len()`, item or `prepare()` tokenizes what the cache lacks. It holds no token, so it pickles small.
@@ -36,8 +37,11 @@ class Rows(Recomputable, torch.utils.data.Dataset):
         return self._row_table.size
 
     def __getitem__(self, row: int) -> Item:
-        table = self._row_table
-        return table.item(table.checked(operator.index(row)))
+        try:
+            row = operator.index(row)
+        except TypeError:
+            raise not_a_row(row) from None
+        return self._row_table.item(self._row_table.checked(row))
 
     def __getitems__(self, rows: list[int]) -> list[Item]:
         """A DataLoader's way in: some formats read a batch faster than its rows."""

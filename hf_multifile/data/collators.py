@@ -63,5 +63,6 @@ def padding_of(collate: Any) -> Padding:
     if isinstance(collator, Collator):
         return collator.padding
     is_fixed = getattr(collator, "padding", None) == "max_length"
-    pad_to = (collator.max_length or collator.tokenizer.model_max_length) if is_fixed else 0
+    default = getattr(getattr(collator, "tokenizer", None), "model_max_length", 0)
+    pad_to = (getattr(collator, "max_length", None) or default) if is_fixed else 0
     return Padding(pad_to, getattr(collator, "pad_to_multiple_of", None) or 1)

@@ -6,7 +6,7 @@ The order is a function of the seed and the number of rows alone: when rows are 
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 
 from hf_multifile.checks import require, strict
 from hf_multifile.compat import sharded_by_accelerate
+from hf_multifile.data.advice import FOR_STREAMS, OF_THE_DATASET, Advising
 from hf_multifile.data.base import Rows, table_of, with_table
 from hf_multifile.data.items import Item
 from hf_multifile.data.text import GrowingTable, TextTable
@@ -23,7 +24,7 @@ from hf_multifile.permutation import permute
 _LATER_ROUND = 1 << 16
 
 
-class RowStream(torch.utils.data.IterableDataset):
+class RowStream(Advising, torch.utils.data.IterableDataset):
     """An endless shuffled stream of a dataset's rows. `MultiFileDataset.stream` makes one.
 
     Each pass serves every row once, over all ranks and workers. Stop it with a step count.
@@ -49,6 +50,9 @@ class RowStream(torch.utils.data.IterableDataset):
                 yield reader.rows[reader.row_at(position)]
         finally:
             self.close()
+
+    def __getitem__(self, key: Any) -> Item:
+        raise TypeError(f"{type(self).__name__} has no index. {OF_THE_DATASET}")
 
     def __repr__(self) -> str:
         return f"{self.dataset!r}.stream({self.min_pool_size}, {self.pool_size}, seed={self.seed})"
@@ -80,6 +84,9 @@ class RowStream(torch.utils.data.IterableDataset):
     def close(self) -> None:
         """Stop tokenizing in the background. The finished pieces stay, and iterating again goes on from them."""
         _streamable(self.dataset).corpus.stop()
+
+    def _advice(self) -> Mapping[str, str]:
+        return FOR_STREAMS
 
     def _rank_and_ranks(self) -> tuple[int, int]:
         if sharded_by_accelerate(self, "dataset"):

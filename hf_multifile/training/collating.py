@@ -8,11 +8,12 @@ import torch
 import xxhash
 
 from hf_multifile.data.base import Rows, is_customized, table_of
-from hf_multifile.data.collators import Collator, innermost
+from hf_multifile.data.collators import Collator, innermost, padding_of
 from hf_multifile.data.items import Items
 from hf_multifile.data.row_formats.masked import MaskingCollator
 from hf_multifile.data.row_formats.models import require_kind
 from hf_multifile.data.stream import RowStream
+from hf_multifile.training.capacity import warn_of_capacity
 
 Collate = Callable[[Any], Any]
 
@@ -28,6 +29,7 @@ def check_model(dataset: Any, model: Any, collate: Any) -> None:
     row_format = table_of(_rows(dataset)).format
     if isinstance(innermost(collate), Collator) and not is_customized(_rows(dataset)):  # else the user makes the labels
         require_kind(model, row_format.model_kind)
+    warn_of_capacity(_rows(dataset), model, padding_of(collate))
     row_format.check_model(model, collate)
 
 
