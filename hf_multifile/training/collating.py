@@ -18,19 +18,29 @@ from hf_multifile.training.capacity import warn_of_capacity
 Collate = Callable[[Any], Any]
 
 
+def is_ours(dataset: Any) -> bool:
+    return isinstance(dataset, Rows | RowStream)
+
+
 def collator_for(dataset: Rows | RowStream, model: Any) -> Collate:
     return dataset.collator(**table_of(_rows(dataset)).format.options_for(model))
 
 
 def check_model(dataset: Any, model: Any, collate: Any) -> None:
     """Refuse a model that would learn the wrong thing from our rows. It must be ready to run, on every rank."""
-    if not isinstance(dataset, Rows | RowStream):
+    if not is_ours(dataset):
         return
     row_format = table_of(_rows(dataset)).format
     if isinstance(innermost(collate), Collator) and not is_customized(_rows(dataset)):  # else the user makes the labels
         require_kind(model, row_format.model_kind)
     warn_of_capacity(_rows(dataset), model, padding_of(collate))
     row_format.check_model(model, collate)
+
+
+def require_decoder_inputs(dataset: Rows | RowStream, collator: Any) -> None:
+    """For label smoothing, which hides the labels from the model."""
+    if table_of(_rows(dataset)).format.has_target_text and getattr(collator, "shift", 1) is None:
+        raise ValueError("Label smoothing needs decoder_input_ids. Pass dataset.collator(model=model), or no collator.")
 
 
 def _rows(dataset: Rows | RowStream) -> Rows:

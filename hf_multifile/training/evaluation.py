@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from accelerate.utils import gather_object
 from transformers.trainer_pt_utils import nested_concat
-from transformers.trainer_utils import default_compute_objective
+from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, default_compute_objective, denumpify_detensorize
 
 from hf_multifile.training.loaders import Dealer
 
@@ -37,7 +37,21 @@ class Evaluation:
         self.prediction = prediction
         return {}
 
-    def metrics(self) -> dict[str, float]:
+    def joined(
+        self, output: EvalLoopOutput, dealer: Dealer, compute_metrics: Any, prefix: str, added: set[str]
+    ) -> EvalLoopOutput:
+        """From this rank's output to that of all. It notes in `added` the metrics that only we report. A collective."""
+        predictions, labels = _in_dataset_order(output.predictions, dealer), _in_dataset_order(output.label_ids, dealer)
+        metrics = self._metrics()
+        added |= {prefix + name for name in metrics if name != "loss"}
+        if compute_metrics and self.prediction is not None:
+            own = denumpify_detensorize(compute_metrics(EvalPrediction(predictions, labels, **self._extras(dealer))))
+            added -= {prefix + name.removeprefix(prefix) for name in own}
+            metrics |= own
+        metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
+        return EvalLoopOutput(predictions, labels, (output.metrics or {}) | metrics, output.num_samples)
+
+    def _metrics(self) -> dict[str, float]:
         """Summed in float64. A collective."""
         own = (
             math.fsum(batch.mean * batch.tokens for batch in self.batches),
@@ -50,12 +64,12 @@ class Evaluation:
         perplexity = math.exp(plain / tokens) if plain / tokens < 700 else math.inf
         return {"loss": loss / tokens, "tokens": tokens, "perplexity": perplexity}
 
-    def extras(self, dealer: Dealer) -> dict[str, Any]:
+    def _extras(self, dealer: Dealer) -> dict[str, Any]:
         """What `include_for_metrics` asked for, in dataset order. A collective."""
-        extras = {"inputs": in_dataset_order(self.prediction.inputs, dealer)}
+        extras = {"inputs": _in_dataset_order(self.prediction.inputs, dealer)}
         if self.prediction.losses is not None:
             losses = np.repeat([batch.mean for batch in self.batches], [len(batch) or 1 for batch in dealer])
-            extras["losses"] = in_dataset_order(losses, dealer)
+            extras["losses"] = _in_dataset_order(losses, dealer)
         return extras
 
 
@@ -87,7 +101,7 @@ def stock_objective(added: set[str], metrics: dict[str, float]) -> float:
     return default_compute_objective({name: value for name, value in metrics.items() if name not in added})
 
 
-def in_dataset_order(arrays: Any, dealer: Dealer) -> Any:
+def _in_dataset_order(arrays: Any, dealer: Dealer) -> Any:
     """This rank's per-row outputs joined with the other ranks', less the fillers. A collective."""
     if arrays is None:
         return None

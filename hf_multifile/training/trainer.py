@@ -9,12 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import Seq2SeqTrainer, Trainer
-from transformers.trainer_utils import (
-    EvalLoopOutput,
-    EvalPrediction,
-    default_compute_objective,
-    denumpify_detensorize,
-)
+from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
 
 from hf_multifile.cache.store import Location
 from hf_multifile.checks import checked, require
@@ -28,8 +23,8 @@ from hf_multifile.data.stream import RowStream
 from hf_multifile.training import loaders
 from hf_multifile.training.batching import Batching
 from hf_multifile.training.callback import ExactStepsCallback
-from hf_multifile.training.collating import Share, check_model, collator_for
-from hf_multifile.training.evaluation import Evaluation, in_dataset_order, last_output, stock_objective, token_loss
+from hf_multifile.training.collating import Share, check_model, collator_for, is_ours, require_decoder_inputs
+from hf_multifile.training.evaluation import Evaluation, last_output, stock_objective, token_loss
 from hf_multifile.training.feeds import data_seed, sampling_strategy
 from hf_multifile.training.memory import MemoryLimit
 from hf_multifile.training.modes import is_sharded, refuse_inexact_modes
@@ -37,6 +32,7 @@ from hf_multifile.training.ordering import evaluation_order, training_order
 from hf_multifile.training.orders.base import DataOrder, Team
 from hf_multifile.training.passes import Step, batches_in, run_passes
 from hf_multifile.training.steps import UNKNOWN_STEPS
+from hf_multifile.training.weighting import Weighting, with_a_target
 
 _Base: Any = Trainer if TYPE_CHECKING else object
 
@@ -60,19 +56,18 @@ class MultiFileTrainerMixin(_Base):
         super().__init__(*args, **kwargs)
         self.batching = None if batching == Batching() else batching
         self._picks_collator = given.get("data_collator") is None
-        self._step_weight: torch.Tensor | None = None
-        self._step_targets: torch.Tensor | None = None  # on all ranks
         self._held_batches: list[Any] = []  # of the step, until its last has come
         self._memory: MemoryLimit | None = None
         self._evaluation: Evaluation | None = None
         self._added_metrics: set[str] = set()
         self.loss_is_scaled_for_ga = None
         self._model_kinds = kinds_of(self.model)  # asked now, while only PEFT or torch.compile can have wrapped it
+        self._weighting = Weighting(shifts_labels=CAUSAL in self._model_kinds)
         refuse_inexact_modes(self)
         warn_of_leaks(self.train_dataset, self.eval_dataset)
         if (self.args.metric_for_best_model or "").endswith("perplexity"):
             self.args.greater_is_better = False  # the arguments assume so only of a loss
-        if self._picks_collator and _is_ours(self.train_dataset):
+        if self._picks_collator and is_ours(self.train_dataset):
             self.data_collator = collator_for(self.train_dataset, self.model)
         if not any(isinstance(callback, ExactStepsCallback) for callback in self.callback_handler.callbacks):
             self.add_callback(ExactStepsCallback())
@@ -97,8 +92,9 @@ class MultiFileTrainerMixin(_Base):
         return super().hyperparameter_search(hp_space, compute_objective, *args, **kwargs)
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
-        if "loss" in logs and self.batching and self.batching.tokens_per_step and self._step_targets is not None:
-            logs["target_tokens"] = int(self._step_targets)
+        targets = self._weighting.step_targets
+        if "loss" in logs and self.batching and self.batching.tokens_per_step and targets is not None:
+            logs["target_tokens"] = int(targets)
         super().log(logs, *args, **kwargs)
 
     def locate_step(self, step: int, num_replicas: int | None = None) -> list[Location]:
@@ -115,7 +111,7 @@ class MultiFileTrainerMixin(_Base):
 
     def get_train_dataloader(self) -> torch.utils.data.DataLoader:
         args, given = self.args, self.train_dataset
-        if given is None or (isinstance(given, torch.utils.data.IterableDataset) and not _is_ours(given)):
+        if given is None or (isinstance(given, torch.utils.data.IterableDataset) and not is_ours(given)):
             require(self.batching is None, "batching", "left out for a dataset without `lengths`", self.batching)
             return super().get_train_dataloader()
         dataset, order = self._training_order(args.world_size)
@@ -146,18 +142,15 @@ class MultiFileTrainerMixin(_Base):
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: Any) -> tuple[list, None]:
         samples = [Step.of(each) if isinstance(each, Share) else each for each in islice(epoch_iterator, num_batches)]
         batches = [batch for sample in samples for batch in batches_in(sample)]
-        self._step_weight = None
-        if batches and "labels" in batches[0]:
-            total = self.accelerator.reduce(torch.stack(list(map(self._targets, batches))).sum().to(device), "sum")
-            # The ranks' gradients are averaged, and the Trainer divides a model's own loss by the number of samples.
-            scale = self.args.world_size * (1 if self.compute_loss_func else len(samples))
-            self._step_weight, self._step_targets = scale / total.clamp(min=1), total
+        # The ranks' gradients are averaged, and the Trainer divides a model's own loss by the number of samples.
+        scale = self.args.world_size * (1 if self.compute_loss_func else len(samples))
+        self._weighting.begin_step(batches, scale, self.accelerator, device)
         return samples, None
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         """Where a step may be divided anew, all its passes run in the call that ends it."""
         one_pass = partial(super().training_step, model, num_items_in_batch=num_items_in_batch)
-        if self._step_weight is None or not (self._memory or isinstance(inputs, Step)):
+        if self._weighting.token_weight is None or not (self._memory or isinstance(inputs, Step)):
             return one_pass(inputs)
         self._held_batches += batches_in(inputs)
         if not self.accelerator.sync_gradients:
@@ -174,28 +167,25 @@ class MultiFileTrainerMixin(_Base):
         """
         if "labels" not in inputs:
             return super().compute_loss(model, inputs, return_outputs=return_outputs)
-        targets, labels = self._targets(inputs), inputs["labels"].clone()
-        labels.view(-1)[-1:].masked_fill_(targets == 0, 0)  # the mean of nothing is NaN, even at weight 0
-        count = targets.clamp(min=1) if self.compute_loss_func else None
-        is_void = self._shifts_labels and labels.shape[-1] == 1  # no label can be made up for rows of one token
-        inputs = {**inputs, "labels": labels}
+        targets, is_void = self._weighting.targets(inputs), self._weighting.is_void(inputs)
+        inputs, count = with_a_target(inputs, targets), targets.clamp(min=1) if self.compute_loss_func else None
         result = super().compute_loss(model, inputs, return_outputs or is_void, num_items_in_batch=count)
         loss = (result[1]["logits"] * 0).sum() if is_void else result[0] if return_outputs else result
         if self.compute_loss_func and self.args.average_tokens_across_devices:
             loss = loss / self.args.world_size  # the Trainer took the count for that of all ranks
-        if model.training and self._step_weight is not None:
-            loss = loss * (targets * self._step_weight)
+        if model.training:
+            loss = self._weighting.weighted(loss, targets)
         return (loss, result[1]) if return_outputs else loss
 
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._evaluation is None:
             return super().prediction_step(model, inputs, *args, **kwargs)
         self._evaluation.check_once()  # only now is a sharded model ready to run
-        given, targets = inputs.get("labels"), int(self._targets(inputs)) if "labels" in inputs else 0
+        given, targets = inputs.get("labels"), int(self._weighting.targets(inputs)) if "labels" in inputs else 0
         with last_output(model, wanted=bool(targets and (self._model_kinds or self.label_smoother))) as outputs:
             loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
         if loss is not None:
-            plain = token_loss(outputs[0], given, self._shifts_labels) if outputs else None
+            plain = token_loss(outputs[0], given, self._weighting.shifts_labels) if outputs else None
             self._evaluation.add(loss, loss if plain is None else plain, targets)
         return loss, logits, labels
 
@@ -221,20 +211,7 @@ class MultiFileTrainerMixin(_Base):
             )
         finally:
             self.compute_metrics, self._evaluation = compute_metrics, None
-        predictions, labels = in_dataset_order(output.predictions, dealer), in_dataset_order(output.label_ids, dealer)
-        metrics, prefix = evaluation.metrics(), f"{metric_key_prefix}_"
-        self._added_metrics |= {prefix + name for name in metrics if name != "loss"}
-        if compute_metrics and evaluation.prediction is not None:
-            prediction = EvalPrediction(predictions, labels, **evaluation.extras(dealer))
-            own = denumpify_detensorize(compute_metrics(prediction))
-            self._added_metrics -= {prefix + name.removeprefix(prefix) for name in own}
-            metrics |= own
-        metrics = {prefix + name.removeprefix(prefix): value for name, value in metrics.items()}
-        return EvalLoopOutput(predictions, labels, output.metrics | metrics, output.num_samples)
-
-    @property
-    def _shifts_labels(self) -> bool:
-        return CAUSAL in self._model_kinds
+        return evaluation.joined(output, dealer, compute_metrics, f"{metric_key_prefix}_", self._added_metrics)
 
     @property
     def _batch_size(self) -> int:
@@ -256,31 +233,13 @@ class MultiFileTrainerMixin(_Base):
         )
 
     def _collator_for(self, dataset: Any) -> Any:
-        if not _is_ours(dataset):
+        if not is_ours(dataset):
             return without_unused_columns(self, self.data_collator)
         if self._picks_collator and dataset is not self.train_dataset:
             return collator_for(dataset, self.model)
-        if (
-            _has_target_text(dataset)
-            and self.args.label_smoothing_factor
-            and getattr(self.data_collator, "shift", 1) is None
-        ):
-            raise ValueError(
-                "Label smoothing needs decoder_input_ids. Pass dataset.collator(model=model), or no collator."
-            )
+        if self.args.label_smoothing_factor:
+            require_decoder_inputs(dataset, self.data_collator)
         return self.data_collator
-
-    def _targets(self, batch: Any) -> torch.Tensor:
-        """The labels that the loss is a mean over. A causal model never predicts position 0."""
-        return (batch["labels"][..., 1:] if self._shifts_labels else batch["labels"]).ne(-100).sum()
-
-
-def _is_ours(dataset: Any) -> bool:
-    return isinstance(dataset, Rows | RowStream)
-
-
-def _has_target_text(dataset: Any) -> bool:
-    return isinstance(dataset, Rows) and table_of(dataset).format.has_target_text
 
 
 def _steps_done(reference: Callable[[], Any]) -> int:
