@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parent)}
+ENVIRONMENT = {"PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")]))}
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     ["hf_multifile.training.trainer", *(f"transformers.models.{name}.modeling_{name}" for name in ("gpt2", "t5"))]
