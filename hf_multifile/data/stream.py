@@ -6,6 +6,7 @@ The order is a function of the seed and the number of rows alone: when rows are 
 """
 
 import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -49,7 +50,8 @@ class RowStream(Advising, torch.utils.data.IterableDataset):
                     reader.size()
                 yield reader.rows[reader.row_at(position)]
         finally:
-            self.close()
+            if not sys.is_finalizing():  # by then tokenizing has been stopped, and modules are half gone
+                self.close()
 
     def __getitem__(self, key: Any) -> Item:
         raise TypeError(f"{type(self).__name__} has no index. {OF_THE_DATASET}")

@@ -108,9 +108,9 @@ def test_a_tokenizer_that_changes_half_way_is_refused():
 
 
 ENDING = """
-import atexit, multiprocessing, sys, threading, time
+import atexit, psutil, sys, threading, time
 atexit.register(lambda: print("left", [t.name for t in threading.enumerate() if t.name == "hf_multifile"],
-                              multiprocessing.active_children(), flush=True))
+                              psutil.Process().children(), flush=True))
 from helpers import SlowTokenizer
 from hf_multifile import MultiFileDataset
 from hf_multifile.reading import slicing
@@ -118,7 +118,7 @@ from hf_multifile.reading import slicing
 slicing.PART_BYTES = 90_000
 stream = iter(MultiFileDataset("big.jsonl", SlowTokenizer(2e-5), 16, num_proc=2).stream(4, 8))
 next(stream)
-print("started", len(multiprocessing.active_children()), flush=True)
+print("started", len(psutil.Process().children()), flush=True)
 time.sleep(float(sys.argv[1]))
 """
 
@@ -127,13 +127,13 @@ time.sleep(float(sys.argv[1]))
 def test_ctrl_c_and_exit_leave_nothing_behind(interrupt, cache):
     write("big.jsonl", jsonl(documents(6000, 400)))
     command = [sys.executable, write("script.py", ENDING), str(60 * interrupt)]
-    with subprocess.Popen(
-        command, env=os.environ | ENVIRONMENT, stdout=subprocess.PIPE, start_new_session=True
-    ) as child:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=os.environ | ENVIRONMENT, start_new_session=True, **pipes) as child:
         assert child.stdout.readline() == b"started 2\n"
         if interrupt:
             os.killpg(child.pid, signal.SIGINT)
         assert child.stdout.read() == b"left [] []\n"
+        assert b"Exception ignored" not in child.stderr.read()
     assert bool(child.returncode) == interrupt
     with pytest.raises(ProcessLookupError):
         os.killpg(child.pid, 0)
