@@ -2,10 +2,8 @@
 
 import glob
 import gzip
-import resource
 import shutil
 import tempfile
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -29,20 +27,6 @@ def _write(pattern: str, folder: str) -> None:
     pyarrow.parquet.write_table(table, f"{folder}/one.parquet", row_group_size=ROWS_PER_GROUP)
 
 
-def _cpu_seconds(who: int) -> float:
-    usage = resource.getrusage(who)
-    return usage.ru_utime + usage.ru_stime
-
-
-def _shares(pattern: str, folder: str, tokenizer: Any) -> dict[str, float]:
-    before = _cpu_seconds(resource.RUSAGE_SELF)
-    ours(folder, tokenizer, pattern)
-    return {
-        "parent's CPU seconds": _cpu_seconds(resource.RUSAGE_SELF) - before,
-        "workers' CPU seconds": _cpu_seconds(resource.RUSAGE_CHILDREN),
-    }
-
-
 def formats(flags: Any) -> Results:
     with tempfile.TemporaryDirectory() as folder:
         in_process(_write, flags.jsonl, folder)
@@ -51,10 +35,15 @@ def formats(flags: Any) -> Results:
             "one gzipped JSONL file": f"{folder}/one.jsonl.gz",
             "one Parquet file": f"{folder}/one.parquet",
         }
-        jobs: list[Callable[..., Any]] = [partial(_shares, pattern) for pattern in patterns.values()]
+        jobs = [partial(ours, pattern=pattern) for pattern in patterns.values()]
         runs = measure_in_turns(jobs, GPT2, repeats=9)
     return {
-        name: {"seconds": run.seconds, "x the time of JSONL": run.seconds / runs[0].seconds, "peak MB": run.peak_mb}
-        | run.value
+        name: {
+            "seconds": run.seconds,
+            "x the time of JSONL": run.seconds / runs[0].seconds,
+            "peak MB": run.peak_mb,
+            "main CPU seconds": run.main_cpu,
+            "workers' CPU seconds": run.workers_cpu,
+        }
         for name, run in zip(patterns, runs, strict=True)
     }

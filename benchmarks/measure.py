@@ -25,6 +25,8 @@ class Measured:
     peak_mb: float  # anonymous memory above that at the start; mapped files are the kernel's to drop
     disk_bytes: int
     value: Any
+    main_cpu: float  # seconds
+    workers_cpu: float  # those of the processes that the job started
 
 
 def in_process(function: Callable[..., Any], *args: Any) -> Any:
@@ -70,10 +72,12 @@ def _measure(job: Callable[..., Any], tokenizer_name: str, args: tuple) -> Measu
     samples = [anonymous()]
     threading.Thread(target=watch, daemon=True).start()
     with tempfile.TemporaryDirectory() as folder:
+        before = os.times()
         seconds, value = timed(job, folder, tokenizer, *args)
+        spent = [now - then for now, then in zip(os.times(), before, strict=True)]
         done.set()
         size = sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
-    return Measured(seconds, (max(samples) - samples[0]) / 1e6, size, value)
+    return Measured(seconds, (max(samples) - samples[0]) / 1e6, size, value, sum(spent[:2]), sum(spent[2:4]))
 
 
 def timed(function: Callable[..., Any], *args: Any, repeats: int = 1) -> tuple[float, Any]:
