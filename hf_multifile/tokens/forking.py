@@ -120,7 +120,7 @@ class ForkedPool:
             return
         for child in children:
             with contextlib.suppress(ProcessLookupError):  # a program that ignores SIGCHLD keeps no ended child
-                os.kill(child, signal.SIGKILL)
+                os.kill(child, signal.SIGKILL)  # type: ignore[attr-defined]  # Windows has no children here
         for child in children:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(child, 0)
@@ -134,7 +134,7 @@ class ForkedPool:
         ours, theirs = socket.socketpair()
         for end in (ours, theirs):
             end.settimeout(None)  # whatever default the program has set
-        if not (child := os.fork()):
+        if not (child := os.fork()):  # type: ignore[attr-defined]  # callers ask `can_fork` first
             ours.close()
             _serve(self.owner, _Channel(theirs), self._parent)
         theirs.close()
