@@ -97,10 +97,11 @@ class Encoder:
         segments: list[_Segment] = []
         uncut: dict[int, int] = {}
         spread, done = np.ones(len(texts), np.int64), 0
-        for index in sorted({*np.flatnonzero(lengths > SEGMENT_CHARS).tolist(), *contexts}):
+        long = sorted({*np.flatnonzero(lengths > SEGMENT_CHARS).tolist(), *contexts})
+        for index, cuts in zip(long, self._cuts_of_each([texts[index] for index in long]), strict=True):
             queue += texts[done:index]
             text, done = texts[index], index + 1
-            bounds = [0, *self._cuts(text), len(text)]
+            bounds = [0, *cuts, len(text)]
             for start, stop in itertools.pairwise(bounds):
                 if stop - start > MAX_STRETCH + 2 * SEGMENT_CHARS:
                     uncut.setdefault(index, start)
@@ -137,6 +138,10 @@ class Encoder:
             return False
         cuts = self._first_cuts(text, _windows(text), FIRST_CHOICE, lambda left, right: True)
         return not all(self.seams.is_open(*_sides(text, at)) for at in cuts)
+
+    def _cuts_of_each(self, texts: list[str]) -> list[list[int]]:
+        """Checking cuts is encoding too, so it is a batch of the engine's."""
+        return self.engine.map(lambda batch: [self._cuts(text) for text in batch], [texts])[0] if texts else []
 
     def _cuts(self, text: str) -> list[int]:
         """A safe cut in about every SEGMENT_CHARS that has one."""

@@ -2,9 +2,12 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from hf_multifile.tokens.ragged import Ragged
+
+Batch = TypeVar("Batch")
+Done = TypeVar("Done")
 
 
 class Engine(abc.ABC):
@@ -17,7 +20,7 @@ class Engine(abc.ABC):
     def encode(self, texts: list[str]) -> Ragged:
         """May raise ValueError, and the tokenizer then encodes these texts."""
 
-    def map(self, work: Callable[[range], Ragged], batches: list[range]) -> list[Ragged]:
+    def map(self, work: Callable[[Batch], Done], batches: list[Batch]) -> list[Done]:
         """Run `work`, which calls `encode`, on each batch."""
         return [work(batch) for batch in batches]
 

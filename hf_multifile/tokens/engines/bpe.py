@@ -14,7 +14,7 @@ import fastokens
 import numpy as np
 import orjson
 
-from hf_multifile.tokens.engines.base import Engine
+from hf_multifile.tokens.engines.base import Batch, Done, Engine
 from hf_multifile.tokens.engines.reference import Reference
 from hf_multifile.tokens.ragged import Ragged, narrow
 
@@ -55,7 +55,7 @@ class Fastokens(Engine):
         ids, offsets = self.backend.encode_batch_flat(texts, False, self.split_special_tokens)
         return narrow(np.frombuffer(ids, "<u4")), np.diff(np.frombuffer(offsets, "<i8"))
 
-    def map(self, work: Callable[[range], Ragged], batches: list[range]) -> list[Ragged]:
+    def map(self, work: Callable[[Batch], Done], batches: list[Batch]) -> list[Done]:
         with self.lock:
             if self.batches >= self.size * LIFETIME:
                 self.threads.shutdown()
