@@ -47,7 +47,7 @@ class Crew:
         is_local = all(file.listed is None for file in task.files)
         self._left -= task.size
         if not self._pool and next(self._begun) == 0:
-            self.worker.maker.warm_up()  # the first thread does at once, while the others read
+            self.worker.maker.warm_up()  # so that the engine loads while the other threads read
         if not (is_small and is_local):
             readers = self.cores // 4 if is_local else 0
             yield from self.worker.run(task, progress, partial(self._spread, is_local), readers)

@@ -23,6 +23,7 @@ from hf_multifile.cache.schema import DAMAGE, FORMAT_VERSION, Memo, Run, Stored,
 
 T = TypeVar("T", Memo, Summary)
 GROUP = "g"  # starts the name of a piece with several parts; a piece with one part is named by its key
+PATIENCE = 60.0  # seconds without a new piece from anyone, after which a lock counts as stale
 
 
 def cache_root(token_cache_dir: Any) -> Path:
@@ -122,15 +123,15 @@ class Cache:
                 for path in folder.glob(f"*.{self._mark}*.tmp"):
                     path.unlink()
 
-    def last_write(self) -> float:
+    def _last_write(self) -> float:
         """When anyone last published a piece."""
         with contextlib.suppress(OSError):
             return os.stat(self.folder / "pieces").st_mtime
         return 0
 
     @contextlib.contextmanager
-    def claim(self, key: str) -> Iterator[bool]:
-        """Whether this task is ours. Where locks do not work, it is everybody's."""
+    def claim(self, key: str, waiting_since: float) -> Iterator[bool]:
+        """Whether this task is ours. Where locks do not work, or its lock is stale, it is everybody's."""
         path = self.folder / "locks" / key
         lock = filelock.FileLock(path)
         try:
@@ -140,7 +141,7 @@ class Cache:
         except (OSError, NotImplementedError) as error:
             ours = not isinstance(error, filelock.Timeout)
         try:
-            yield ours
+            yield ours or time.time() - max(waiting_since, self._last_write()) > PATIENCE
         finally:
             if lock.is_locked:
                 with contextlib.suppress(OSError):

@@ -14,7 +14,6 @@ from hf_multifile.cache.schema import Memo
 from hf_multifile.cache.tasks import Task
 from hf_multifile.cache.worker import Result, Worker
 
-PATIENCE = 60.0  # seconds without a new piece from anyone, after which a lock counts as stale
 _MAX_SUBMISSIONS = 512  # each carries the tokenizer
 
 
@@ -119,8 +118,8 @@ class ThreadRunner(Runner):
         try:
             if cache.has_task(task.key):
                 return True
-            with cache.claim(task.key) as ours:
-                if not ours and time.time() - max(self._started, cache.last_write()) < PATIENCE:
+            with cache.claim(task.key, self._started) as ours:
+                if not ours:
                     return False
                 if not cache.has_task(task.key):
                     self._awaited.add(index)

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_multifile.cache.crew import Crew
-from hf_multifile.cache.runners import PATIENCE
 from hf_multifile.cache.schema import Memo, Stretch
 from hf_multifile.cache.tasks import Snapshot, Task
 from hf_multifile.cache.worker import Result, Worker
@@ -95,8 +94,8 @@ def _produce(crew: Crew, task: Task, results: queue.SimpleQueue) -> None:
     cache, start = crew.worker.cache, time.time()
     try:
         while not cache.has_task(task.key):
-            with cache.claim(task.key) as ours:
-                if (ours or time.time() - max(start, cache.last_write()) > PATIENCE) and not cache.has_task(task.key):
+            with cache.claim(task.key, start) as ours:
+                if ours and not cache.has_task(task.key):
                     for result in crew.run(task):
                         results.put(result)
                     return

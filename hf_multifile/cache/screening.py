@@ -4,28 +4,22 @@ The cache records what was wrong whatever these options are, so a warm run stops
 """
 
 import itertools
-import logging
 from collections import deque
 
 from hf_multifile.cache.schema import BadRecords, Run, Stretch
 from hf_multifile.cache.store import Store
-from hf_multifile.cache.tokenizing import NO_CUT_IN_FILE
-from hf_multifile.errors import BadRecordError, bad_file, printable
+from hf_multifile.errors import bad_file
 from hf_multifile.options import FileOptions
-from hf_multifile.reading import names, slicing
+from hf_multifile.reading import names
+from hf_multifile.reading.complaints import Complaints
 from hf_multifile.reading.parts import Remark
-from hf_multifile.reading.records import NEVER_SKIPPED, UNDECODABLE
-
-logger = logging.getLogger(__name__)
-# Where records are not skipped, these count against the file, with these remedies.
-_OF_THE_FILE = {UNDECODABLE.cause: slicing.ENCODING_REMEDY, NO_CUT_IN_FILE.cause: slicing.NO_CUT_REMEDY}
 
 
 class Screen:
     """Stands between the memos and a store."""
 
     def __init__(self, store: Store, options: FileOptions, warned: set[str]) -> None:
-        self.store, self.options, self._warned = store, options, warned
+        self.store, self.options, self.complaints = store, options, Complaints(options, warned)
         self._held = Stretch()
 
     def take(self, stretch: Stretch, ends_a_file: bool) -> None:
@@ -39,39 +33,30 @@ class Screen:
             raise bad_file(self._name(bad[0]), bad[0].line, bad[0].cause, bad[0].remedy)
         for records in stretch.bad:
             first = _first_of(records, stretch)
-            name = self._name(first)
-            if self.options.on_bad_record == "error" or first.cause.startswith(NEVER_SKIPPED):
-                kind = bad_file if first.cause in _OF_THE_FILE else BadRecordError
-                raise kind(name, first.line, first.cause, records.remedy)
-            self._warn(name, f"Skipping the bad records of {name}. The first is at line {first.line}: {first.cause}.")
+            self.complaints.bad_record(self._name(first), first.line, first.cause, records.remedy)
         for remark in stretch.remarks:
             if remark.kind == "doubt":
-                self._warn(remark.remedy, f"{self._name(remark)} {remark.cause}. {remark.remedy}")
+                self.complaints.doubt(self._name(remark), remark)
         self.store.append(stretch)
 
     def finish(self, left_out: list[str]) -> None:
+        warn = self.complaints.warn
         if left_out:
-            self._warn("left out", f"Left out {len(left_out)} file(s) or folder(s), such as {left_out[:3]}.")
+            warn("left out", f"Left out {len(left_out)} file(s) or folder(s), such as {left_out[:3]}.")
         if skipped := self.store.files_skipped:
             examples = "; ".join(f"{name} ({cause})" for name, cause in itertools.islice(skipped.items(), 3))
-            self._warn("skipped", f"Skipped {len(skipped):,} bad file(s), all in report.files_skipped: {examples}.")
+            warn("skipped", f"Skipped {len(skipped):,} bad file(s), all in report.files_skipped: {examples}.")
         in_archives = (origin for origin in self.store.whole.origins if origin.member)
         for file, origins in itertools.groupby(in_archives, lambda origin: origin.file):
             if held_out := names.held_out_among(list(dict.fromkeys(origin.member for origin in origins))):
-                self._warn("held out", names.held_out_warning(self.store.names[file], held_out))
+                warn("held out", names.held_out_warning(self.store.names[file], held_out))
 
     def _name(self, remark: Remark) -> str:
         return self.store.name(remark.file, remark.member)
 
-    def _warn(self, topic: str, message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            logger.warning(printable(message))
-
     def _without_bad_files(self, stretch: Stretch) -> Stretch:
         verdicts = [remark for remark in stretch.remarks if remark.kind == "bad file"]
-        if self.options.on_bad_record == "error":
-            verdicts += [_first_of(records, stretch) for records in stretch.bad if records.cause in _OF_THE_FILE]
+        verdicts += [_first_of(each, stretch) for each in stretch.bad if self.complaints.spoils_the_file(each.cause)]
         if not verdicts:
             return stretch
         bad = {(remark.file, remark.member): remark for remark in reversed(verdicts)}

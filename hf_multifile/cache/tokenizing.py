@@ -10,17 +10,13 @@ import numpy as np
 
 from hf_multifile.cache import pieces
 from hf_multifile.cache.schema import PieceMeta, StoredPart
-from hf_multifile.errors import SKIP_REMEDY
 from hf_multifile.hashing import digest
 from hf_multifile.reading import slicing
 from hf_multifile.reading.parts import Part
-from hf_multifile.reading.records import Problem, Records
+from hf_multifile.reading.records import NO_CUT, NO_CUT_IN_FILE, Records
 from hf_multifile.tokens import encoder, ragged
 from hf_multifile.tokens.definition import Definition
 from hf_multifile.tokens.encoder import Encoder, NoSafeCut, context_of
-
-_NO_CUT = Problem(slicing.NO_CUT, f"{slicing.NO_CUT_REMEDY} {SKIP_REMEDY}")
-NO_CUT_IN_FILE = Problem(slicing.NO_CUT.replace("the text", "the file"), _NO_CUT.remedy)
 
 
 class Recipe(Protocol):
@@ -138,4 +134,4 @@ def _reject(group: list[Part], parsed: list[Records], uncut: dict[int, int]) -> 
         if part.before or part.open:
             records.first_bad = (line, NO_CUT_IN_FILE.cause, slicing.NO_CUT_REMEDY)
         else:
-            records.reject(line, NO_CUT_IN_FILE if part.is_whole_file else _NO_CUT)
+            records.reject(line, NO_CUT_IN_FILE if part.is_whole_file else NO_CUT)

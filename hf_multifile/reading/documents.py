@@ -1,12 +1,11 @@
 """The documents of files as strings, with no tokenizer and no cache."""
 
-import logging
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hf_multifile.checks import strict
-from hf_multifile.errors import BadRecordError, bad_file, printable
+from hf_multifile.errors import bad_file
 from hf_multifile.options import (
     Exclude,
     FormatName,
@@ -19,15 +18,14 @@ from hf_multifile.options import (
     options_from,
 )
 from hf_multifile.reading import shapes, slicing
+from hf_multifile.reading.complaints import Complaints
 from hf_multifile.reading.files import File, member_name
 from hf_multifile.reading.listing import list_files
 from hf_multifile.reading.opening import open_file
 from hf_multifile.reading.parts import Findings, Part, Remark
 from hf_multifile.reading.reader import PartReader
-from hf_multifile.reading.records import NEVER_SKIPPED, UNDECODABLE, require_filter_columns
+from hf_multifile.reading.records import require_filter_columns
 from hf_multifile.reading.stores import Stores
-
-logger = logging.getLogger(__name__)
 
 
 @describes(ReadOptions)
@@ -63,32 +61,28 @@ def read_documents(
 
 
 def _documents(files: list[File], reader: PartReader) -> Iterator[str]:
-    options, stores, seen, said = reader.options, Stores(reader.options.storage_options), set[str](), set[str]()
-
-    def say(topic: str, message: str) -> None:
-        if topic not in said:
-            said.add(topic)
-            logger.warning(printable(message))
-
+    options, stores, seen = reader.options, Stores(reader.options.storage_options), set[str]()
+    complaints = Complaints(options, set())
     for file in files:
         # A skipped file gives no record at all, so it has to be looked through first.
-        bad = dict(_bad_members(file, reader, stores)) if options.on_bad_file == "skip" else {}
+        bad = dict(_bad_members(_findings(file, reader, stores), complaints)) if options.on_bad_file == "skip" else {}
         for member, cause in bad.items():
-            logger.warning(printable(f"Skipped the bad file {member_name(file.name, member)} ({cause})."))
+            skipped = f"Skipped the bad file {member_name(file.name, member)} ({cause})."
+            complaints.warn(skipped, skipped)
         for found in () if "" in bad else _findings(file, reader, stores):
             name = member_name(file.name, found.member)
             if any(f"{found.member}::".startswith(f"{member}::") for member in bad):
                 continue
             if isinstance(found, Remark):
                 if found.kind == "doubt":
-                    say(found.remedy, f"{name} {found.cause}. {found.remedy}")
+                    complaints.doubt(name, found)
                 continue
             records = found.parse()
             if records.first_bad:
                 line, cause, remedy = records.first_bad
-                if not records.bad or options.on_bad_record == "error" or cause.startswith(NEVER_SKIPPED):
-                    raise (BadRecordError if records.bad else bad_file)(name, found.line + line, cause, remedy)
-                say(name, f"Skipping the bad records of {name}. The first is at line {found.line + line}: {cause}.")
+                if not records.bad:
+                    raise bad_file(name, found.line + line, cause, remedy)
+                complaints.bad_record(name, found.line + line, cause, remedy)
             seen |= records.filter_columns
             yield from records.columns[0]
     require_filter_columns(options.filters, seen)
@@ -103,12 +97,12 @@ def _findings(file: File, reader: PartReader, stores: Stores) -> Findings:
         yield from reader.read(file, raw, slicing.LINE, halt)
 
 
-def _bad_members(file: File, reader: PartReader, stores: Stores) -> Iterator[tuple[str, Any]]:
-    for found in _findings(file, reader, stores):
+def _bad_members(findings: Findings, complaints: Complaints) -> Iterator[tuple[str, str]]:
+    for found in findings:
         if isinstance(found, Part):
             records = found.parse()
             cause = records.first_bad and records.first_bad[1]
-            if cause and (not records.bad or (cause == UNDECODABLE.cause and reader.options.on_bad_record == "error")):
+            if cause and (not records.bad or complaints.spoils_the_file(cause)):
                 yield found.member, cause
         elif found.kind == "bad file":
             yield found.member, found.cause

@@ -35,6 +35,8 @@ UNDECODABLE = Problem(
     "the text holds undecodable bytes or a lone surrogate", f"{slicing.ENCODING_REMEDY} {SKIP_REMEDY}"
 )
 TOO_LONG = Problem(slicing.TOO_LONG, f"{slicing.TOO_LONG_REMEDY} {SKIP_REMEDY}")
+NO_CUT = Problem(slicing.NO_CUT, f"{slicing.NO_CUT_REMEDY} {SKIP_REMEDY}")
+NO_CUT_IN_FILE = Problem(slicing.NO_CUT.replace("the text", "the file"), NO_CUT.remedy)
 
 
 @dataclass

@@ -80,7 +80,7 @@ def test_four_processes_agree(locks, monkeypatch):
 
     if locks != "work":
         monkeypatch.setattr(filelock.FileLock, "acquire", acquire)
-        monkeypatch.setattr(runners, "PATIENCE", 0.2)
+        monkeypatch.setattr("hf_multifile.cache.folder.PATIENCE", 0.2)
     found = results(
         {f"result{n}": start(f"result{n}", tokenizer=SlowTokenizer(1e-3 if locks == "work" else 0)) for n in range(4)}
     )

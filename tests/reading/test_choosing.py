@@ -209,6 +209,8 @@ def test_documents_train_a_tokenizer(tiny_pieces, caplog):
     with pytest.raises(BadRecordError, match="b.jsonl, line 3"):
         list(read_documents("c"))
     write("c/c.txt", long.encode() + b"\xff")
+    with pytest.raises(BadRecordError, match='c.txt, line 301: .*on_bad_file="skip"'):
+        list(read_documents("c/*.txt"))
     assert list(read_documents("c/*.txt", on_bad_file="skip")) == parts
     tokenizer = real_tokenizer(GPT2).train_new_from_iterator(read_documents("c/a.txt"), 300)
     assert tokenizer.tokenize("zyxxy") == ["zyxxy"]
