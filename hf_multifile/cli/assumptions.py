@@ -13,9 +13,8 @@ from hf_multifile.data.pair_table import PairTable
 from hf_multifile.data.report import Report
 from hf_multifile.data.text import TextTable
 from hf_multifile.reading import names
+from hf_multifile.reading.records import CHAT_LAYOUTS
 from hf_multifile.tokens.definition import Definition
-
-_CHAT_COLUMNS = ["messages", "conversations", "prompt + completion", "instruction + output"]
 
 
 def assumed(rows: Rows, report: Report, data: DataArguments, chat_template: str | None) -> dict[str, Any]:
@@ -69,7 +68,7 @@ def _formats(corpus: Corpus, data: DataArguments) -> Counter[str]:
 
 def _columns(data: DataArguments) -> list[Any] | None:
     if data.chat or data.pairs:
-        return list(data.columns or _CHAT_COLUMNS)
+        return list(data.columns or map(" + ".join, CHAT_LAYOUTS))
     return None if data.text_template else [data.text_column]
 
 
