@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import socket
 import time
 import types
@@ -16,6 +17,11 @@ from servers import HubServer  # noqa: E402
 
 from hf_multifile.reading import slicing  # noqa: E402
 from hf_multifile.tokens import encoder  # noqa: E402
+
+
+def pytest_configure():
+    # A shell starts background jobs with Ctrl-C ignored, and the tests that send one would wait for ever.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
