@@ -1,19 +1,14 @@
 import gc
 import os
 import signal
-import socket
-import time
-import types
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["GLOO_SOCKET_IFNAME"] = "lo" if os.path.exists("/sys/class/net/lo") else "lo0"
 
-import datasets  # noqa: E402
-import huggingface_hub  # noqa: E402
 import pytest  # noqa: E402
 from helpers import number_tokenizer  # noqa: E402
-from servers import HubServer  # noqa: E402
+from servers import local_hub  # noqa: E402
 
 from hf_multifile.reading import slices  # noqa: E402
 from hf_multifile.tokens import encoder  # noqa: E402
@@ -51,21 +46,5 @@ def tiny_pieces(monkeypatch):
 
 @pytest.fixture
 def hub(monkeypatch):
-    """Its clock jumps over the waits of huggingface_hub."""
-
-    def sleep(seconds):
-        server.clock += seconds
-
-    def connect(connection, address, real=socket.socket.connect):
-        assert server.url == f"http://{address[0]}:{address[1]}"
-        return real(connection, address)
-
-    monkeypatch.setattr(socket.socket, "connect", connect)
-    monkeypatch.setattr("huggingface_hub.utils._http.time", types.SimpleNamespace(sleep=sleep, time=time.time))
-    with HubServer().running() as server:
-        server.clock = 0
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
-        # Its open connections go elsewhere. Before version 1.0, this function had another name.
-        (getattr(huggingface_hub, "close_session", None) or huggingface_hub.utils.reset_sessions)()
-        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+    with local_hub(monkeypatch) as server:
         yield server

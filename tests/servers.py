@@ -4,11 +4,16 @@ import contextlib
 import hashlib
 import json
 import re
+import socket
 import threading
 import time
+import types
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
+
+import datasets
+import huggingface_hub
 
 DROP = "drop"
 
@@ -105,6 +110,28 @@ class HubServer(WebServer):
         stop = start + self.page_size
         link = f'<{self.url}{request.path}?recursive={deep}&cursor={stop}>; rel="next"'
         return 200, {"Link": link} if stop < len(entries) else {}, json.dumps(entries[start:stop]).encode()
+
+
+@contextlib.contextmanager
+def local_hub(monkeypatch):
+    """Run a HubServer, and let this process connect to nothing else. Its clock jumps over the library's waits."""
+
+    def sleep(seconds):
+        server.clock += seconds
+
+    def connect(connection, address, real=socket.socket.connect):
+        assert server.url == f"http://{address[0]}:{address[1]}"
+        return real(connection, address)
+
+    monkeypatch.setattr(socket.socket, "connect", connect)
+    monkeypatch.setattr("huggingface_hub.utils._http.time", types.SimpleNamespace(sleep=sleep, time=time.time))
+    with HubServer().running() as server:
+        server.clock = 0
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.url)
+        # Its open connections go elsewhere. Before version 1.0, this function had another name.
+        (getattr(huggingface_hub, "close_session", None) or huggingface_hub.utils.reset_sessions)()
+        monkeypatch.setattr(datasets.config, "HF_ENDPOINT", server.url)
+        yield server
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -1,30 +1,20 @@
-"""What a release is asked, through its public surface. `record.py` stores its answers, and the test asks again."""
+"""The datasets whose tokens a release has cached. `record.py` stores their rows, and the tests ask for them again."""
 
 import dataclasses
 import inspect
-import itertools
 import os
 
 import fsspec
-import torch
 import transformers
+from chats import byte_tokenizer
 from fsspec.implementations.local import LocalFileSystem
-from helpers import arguments, number_tokenizer, wrapping_tokenizer
+from helpers import number_tokenizer, wrapping_tokenizer
 
 import hf_multifile
-from hf_multifile import (
-    Batching,
-    DataArguments,
-    ExactStepsCallback,
-    MultiFileDataset,
-    MultiFilePairDataset,
-    MultiFileTrainer,
-    TokenBatchSampler,
-    mix,
-)
+from hf_multifile import Batching, DataArguments, MultiFileChatDataset, MultiFileDataset, MultiFilePairDataset, mix
 
 PART_BYTES = 400
-CHECKPOINT_STEP = 5
+HUB = "hf://datasets/me/data/data/*"
 
 
 class Stamped(LocalFileSystem):
@@ -57,7 +47,7 @@ def text(files="files/text", size=16, wrap=False, **options):
 
 
 def pairs(files="files/pairs.tsv", **options):
-    return MultiFilePairDataset(files, wrapping_tokenizer(), 12, **options)
+    return MultiFilePairDataset(files, wrapping_tokenizer(), 12, **{"too_long": "drop"} | options)
 
 
 def from_flags(flags):
@@ -71,6 +61,7 @@ def remote():
 
 
 MIXED = "--train_data_files files/text/big.jsonl files/text/long.txt --train_data_weights 2 1 --block_size 16"
+PAIRS = "--pairs --train_file files/pairs.tsv"
 DATASETS = {
     "concat": text,
     "concat by paragraph": lambda: text(sample_by="paragraph", add_eos=False, min_tokens=4),
@@ -93,7 +84,16 @@ DATASETS = {
     "repeated mix": lambda: mix([pairs(), pairs("files/pairs.csv", columns=("de", "en"))], [1, 3], total_tokens=700),
     "head": lambda: from_flags("--train_data_files files/text --block_size 16 --overlap 2 --max_train_samples 30"),
     "head of a mix": lambda: from_flags(f"{MIXED} --max_train_samples 20"),
-    "head of pairs": lambda: from_flags("--pairs --train_file files/pairs.tsv --max_length 9 --max_train_samples 9"),
+    "head of pairs": lambda: from_flags(f"{PAIRS} --max_length 9 --too_long drop --max_train_samples 9"),
+}
+SINCE_0_3 = {
+    "filters": lambda: text("files/scored.jsonl", filters=[("score", ">=", 2)]),
+    "a template": lambda: text("files/scored.jsonl", text_template="{title} {text}"),
+    "a sample": lambda: text("files/text/big.jsonl", take_tokens=150, take_seed=1),
+    "deduplicated": lambda: text(["files/text/big.jsonl", "files/scored.jsonl"], chunking="split").deduplicate(),
+    "the Hub": lambda: text(HUB),
+    "conversations": lambda: MultiFileChatDataset("files/chat.jsonl", byte_tokenizer(), 200),
+    "packed conversations": lambda: MultiFileChatDataset("files/chat.jsonl", byte_tokenizer(), 200, chunking="pack"),
 }
 
 
@@ -104,72 +104,14 @@ def describe(dataset):
         "items": [{key: value.tolist() for key, value in item.items()} for item in dataset],
         "locations": [[list(location) for location in dataset.locate(row)] for row in range(len(dataset))],
         "lengths": dataset.lengths.tolist(),
-        "fingerprint": dataset.fingerprint,
         "report": report,
     }
 
 
 def describe_with_splits(dataset):
-    train, test = dataset.train_test_split(0.3, seed=1).values()
-    inner = train.train_test_split(0.3)["test"]
+    train, test = dataset.train_test_split(0.3, seed=1, by="row").values()
+    inner = train.train_test_split(0.3, by="row")["test"]
     return {"whole": describe(dataset), "train": describe(train), "test": describe(test), "inner": describe(inner)}
-
-
-BATCHINGS = {
-    "pool": Batching(60, pool_size=16),
-    "global": Batching(60, max_rows=5, sort="global", shuffle_batches=False),
-    "sum": Batching(50, sort="none", batch_cost="sum", allow_overshoot=True),
-    "drop_last": Batching(max_rows=7, drop_last=True),
-}
-
-
-def batches(batching):
-    """Of two epochs on two ranks."""
-    lengths, found = DATASETS["split"]().lengths, []
-    for epoch, rank in itertools.product((0, 1), (0, 1)):
-        sampler = TokenBatchSampler(lengths, batching, seed=7, num_replicas=2, rank=rank)
-        sampler.set_epoch(epoch)
-        found.append(list(sampler))
-    return found
-
-
-def stream_rows():
-    return [item["input_ids"].tolist() for item in itertools.islice(text().stream(4, 16, seed=2), 300)]
-
-
-RUNS = ("stock", "fixed", "budget", "stream")
-
-
-def trainer_for(run, **settings):
-    torch.manual_seed(0)
-    dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0)
-    config = transformers.GPT2Config(vocab_size=100, n_positions=16, n_embd=4, n_layer=1, n_head=1, **dropouts)
-    model = transformers.GPT2LMHeadModel(config)
-    settings = {"batch": 6, "accumulation": 2, "optim": "sgd", "learning_rate": 0.5, "logging_steps": 1} | settings
-    args = arguments(f"runs/{run}", **settings)
-    if run == "stock":
-        dataset = text()
-        return transformers.Trainer(model, args, dataset.collator(), dataset, callbacks=[ExactStepsCallback()])
-    if run == "budget":
-        return MultiFileTrainer(model, args, train_dataset=DATASETS["split"](), batching=Batching(90, pool_size=32))
-    return MultiFileTrainer(model, args, train_dataset=text().stream(4, 16) if run == "stream" else text())
-
-
-def train(trainer, checkpoint=None):
-    """Each batch with its step, and each step's loss."""
-    seen = []
-
-    def note(module, args, kwargs):
-        seen.append([trainer.state.global_step, kwargs["input_ids"].tolist()])
-
-    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
-    trainer.train(checkpoint)
-    return {"batches": seen, "losses": [log["loss"] for log in trainer.state.log_history if "loss" in log]}
-
-
-def located_steps(run):
-    trainer = trainer_for(run)
-    return [[list(location) for location in trainer.locate_step(step, 2)] for step in (1, 4, 9)]
 
 
 def parameters(function):

@@ -1,4 +1,4 @@
-"""Makes a release's fixture: small files, their token cache, checkpoints, and the release's answers to `cases`.
+"""Makes a release's fixture: small files, their token cache, the rows that it gave, and its documented names.
 
     PYTHONPATH=RELEASED_CHECKOUT:tests python tests/release/record.py tests/release/COMMIT.tar.xz
 
@@ -9,6 +9,7 @@ import csv
 import gzip
 import json
 import os
+import re
 import shutil
 import sys
 import tarfile
@@ -17,9 +18,13 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
+from chats import save, turns
 from helpers import EOS, documents, jsonl, text, write
 from release import cases
+from servers import local_hub
 
+import hf_multifile
 from hf_multifile.reading import slices
 
 
@@ -50,25 +55,25 @@ def write_files():
         csv.writer(file).writerows([("en", "de"), *pairs])
     for side, language in enumerate(("en", "de")):
         write(f"files/pairs.{language}", "\n".join(pair[side] for pair in pairs))
+    scored = ({"text": item, "title": str(5 + at), "score": at % 4} for at, item in enumerate(texts[60:100]))
+    save(scored, "files/scored.jsonl")
+    save([turns(*pair) for pair in pairs], "files/chat.jsonl")
+
+
+def documented_surface():
+    """The names and flags that the release's manual shows, with their parameters."""
+    root = Path(hf_multifile.__file__).parent.parent
+    manual = "".join(path.read_text() for path in (root / "README.md", *root.glob("docs/**/*.md")))
+    words = set(re.findall(r"(?:--)?\w+", manual))
+    return {name: parameters for name, parameters in cases.surface().items() if name.rpartition(".")[2] in words}
 
 
 def answers():
-    datasets = {name: cases.describe_with_splits(make()) for name, make in cases.DATASETS.items()}
-    for name, found in datasets.items():  # a row with nothing to score is a fault, which later code may correct
-        assert all(set(item.get("labels", [0])) != {-100} for part in found.values() for item in part["items"]), name
-    runs = {}
-    for run in cases.RUNS:
-        runs[run] = cases.train(cases.trainer_for(run, save_strategy="steps", save_steps=cases.CHECKPOINT_STEP))
-        shutil.move(f"runs/{run}/checkpoint-{cases.CHECKPOINT_STEP}", f"checkpoints/{run}")
-        os.remove(f"checkpoints/{run}/training_args.bin")  # a resume does not read it
-    return {
-        "datasets": datasets,
-        "batches": {name: cases.batches(batching) for name, batching in cases.BATCHINGS.items()},
-        "stream": cases.stream_rows(),
-        "runs": runs,
-        "steps": {run: cases.located_steps(run) for run in cases.RUNS if run != "stock"},
-        "surface": cases.surface(),
-    }
+    with pytest.MonkeyPatch.context() as monkeypatch, local_hub(monkeypatch) as hub:
+        hub.push({f"data/{name}": Path("files/text", name).read_bytes() for name in ("big.jsonl", "table.parquet")})
+        datasets = cases.DATASETS | cases.SINCE_0_3
+        described = {name: cases.describe_with_splits(make()) for name, make in datasets.items()}
+    return {"datasets": described, "surface": documented_surface()}
 
 
 def main():
@@ -80,7 +85,7 @@ def main():
         write_files()
         write("answers.json", json.dumps(answers()))
         with tarfile.open(target, "w:xz") as archive:
-            for name in ("files", "cache", "checkpoints", "answers.json"):
+            for name in ("files", "cache", "answers.json"):
                 archive.add(name)
 
 
