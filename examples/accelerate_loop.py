@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, HfArgumentParser, 
 
 from hf_multifile import Batching, DataArguments, TokenBatchSampler, TokenStepSampler, count_training_steps
 from hf_multifile.arguments import config_of
+from hf_multifile.training.saving import require_stop, set_up_for_inference
 
 
 @dataclass
@@ -49,11 +50,12 @@ def main() -> Accelerator:
     ranks = accelerator.num_processes
     set_seed(args.seed)
     tokenizer = AutoTokenizer.from_pretrained(args.model_name_or_path)
-    model = AutoModelForCausalLM.from_pretrained(args.model_name_or_path).train()
+    model = AutoModelForCausalLM.from_pretrained(args.model_name_or_path, dtype="float32").train()
     train, _ = data_args.build(tokenizer, config=model.config, seed=args.seed)
     if not batching.max_tokens and not batching.max_rows:
         batching.max_rows = 8
 
+    require_stop(train, model)
     collate = data_args.collator(train, model=model)
     accumulation = args.gradient_accumulation_steps
     if batching.tokens_per_step and accumulation != 1:
@@ -98,7 +100,9 @@ def main() -> Accelerator:
         optimizer.zero_grad()
 
     if args.output_dir and accelerator.is_main_process:
-        accelerator.unwrap_model(model).save_pretrained(args.output_dir)
+        model = accelerator.unwrap_model(model)
+        set_up_for_inference(train, model, tokenizer)  # so that it stops at the end of a turn
+        model.save_pretrained(args.output_dir)
         tokenizer.save_pretrained(args.output_dir)
     return accelerator
 

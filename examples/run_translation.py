@@ -26,6 +26,7 @@ from transformers import (
 )
 
 from hf_multifile import Batching, DataArguments, MultiFileSeq2SeqTrainer, tokenizer_from_vocab
+from hf_multifile.data.references import read_references
 
 
 @dataclass
@@ -88,13 +89,20 @@ def from_scratch(model_args: ModelArguments, args: Seq2SeqTrainingArguments, max
 def pretrained(model_args: ModelArguments) -> tuple[Any, Any, Any]:
     """Return a saved model, the tokenizer of its inputs, and that of its targets."""
     name = model_args.model_name_or_path
-    model = AutoModelForSeq2SeqLM.from_pretrained(name)
+    model = AutoModelForSeq2SeqLM.from_pretrained(name, dtype="float32")
     source = AutoTokenizer.from_pretrained(name)
-    if model_args.source_lang and model_args.target_lang:
-        source.src_lang, source.tgt_lang = model_args.source_lang, model_args.target_lang
-        model.generation_config.forced_bos_token_id = source.get_vocab().get(
-            getattr(source, "lang_code_to_token", {}).get(model_args.target_lang, model_args.target_lang)
-        )
+    if (model_args.source_lang or model_args.target_lang) and not hasattr(source, "src_lang"):
+        raise SystemExit(f"{type(source).__name__} marks no languages. Leave out --source_lang and --target_lang.")
+    if model_args.source_lang:
+        source.src_lang = model_args.source_lang
+    if model_args.target_lang:
+        source.tgt_lang = model_args.target_lang
+    if getattr(source, "tgt_lang", None):
+        marks = source(text_target="")["input_ids"]  # the language stands before EOS, or in the first mBART after it
+        if marks[0] == source.eos_token_id:
+            model.generation_config.decoder_start_token_id = marks[-1]
+        else:
+            model.generation_config.forced_bos_token_id = marks[0]
     own = Path(name, "target_tokenizer")
     return model, source, AutoTokenizer.from_pretrained(own) if own.is_dir() else source
 
@@ -138,16 +146,23 @@ def main() -> None:
         return [target.decode([id_ for id_ in row if id_ not in marks]) for row in rows]
 
     def bleu(prediction: Any) -> dict[str, float]:
-        references = decode(prediction.label_ids)
         return {"bleu": sacrebleu.corpus_bleu(decode(prediction.predictions), [references], force=True).score}
 
-    train = evaluation = None
+    train = evaluation = sources = None
     has_data = data_args.train_data_files or data_args.eval_data_files or data_args.train_data_config
     if has_data or not model_args.predict_files:
         seed = args.seed if args.data_seed is None else args.data_seed
         train, evaluation = data_args.build(
             source, target_tokenizer=target, seed=seed, deduplicate=model_args.deduplicate, max_target_length=longest
         )
+    if model_args.predict_files:
+        files = {"train_data_files": None, "eval_data_files": model_args.predict_files, "eval_target_files": None}
+        columns = (data_args.columns or ["source"])[:1]
+        every_row = {"max_eval_samples": None, "validation_split_percentage": None, "filters": None}
+        inputs = dataclasses.replace(data_args, **files, **every_row, train_data_config=None, columns=columns)
+        _, sources = inputs.build(source)
+        len(sources)  # a bad line or one that is too long must not wait for the end of training
+    references = read_references(evaluation) if evaluation is not None and args.predict_with_generate else []
     if evaluation is None and not strategy:  # a config file may name no evaluation data
         args.eval_strategy, args.do_eval = IntervalStrategy.NO, False
     trainer = MultiFileSeq2SeqTrainer(
@@ -162,21 +177,12 @@ def main() -> None:
     )
     if train is not None:
         trainer.accelerator.print(train.report)
-        trainer.save_metrics("train", trainer.train(args.resume_from_checkpoint).metrics)
+        trainer.save_metrics("train", trainer.train().metrics)
         trainer.save_model()
         trainer.save_state()
-        if args.should_save:
-            source.save_pretrained(args.output_dir)
-            if target is not source:
-                target.save_pretrained(Path(args.output_dir, "target_tokenizer"))
     if evaluation is not None:
         trainer.save_metrics("eval", trainer.evaluate())
-    if model_args.predict_files:
-        files = {"train_data_files": None, "eval_data_files": model_args.predict_files, "eval_target_files": None}
-        columns = (data_args.columns or ["source"])[:1]
-        every_row = {"max_eval_samples": None, "validation_split_percentage": None, "filters": None}
-        inputs = dataclasses.replace(data_args, **files, **every_row, train_data_config=None, columns=columns)
-        _, sources = inputs.build(source)
+    if sources is not None:
         args.predict_with_generate = True
         texts = decode(trainer.predict(sources).predictions)
         if args.should_save:

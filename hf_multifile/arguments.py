@@ -1,5 +1,6 @@
 """Declares the dataset options as flags for `HfArgumentParser`, and builds the datasets that they describe."""
 
+import dataclasses
 import inspect
 import logging
 import math
@@ -12,6 +13,7 @@ from hf_multifile.checks import require
 from hf_multifile.config import DataConfig, naming, read_config
 from hf_multifile.data.datasets import MultiFileChatDataset, MultiFileDataset, MultiFilePairDataset
 from hf_multifile.data.mix import mix, with_tails
+from hf_multifile.data.models import positions_of_config
 from hf_multifile.data.rows import Rows, select_rows, table_of
 from hf_multifile.data.split import FirstRows
 from hf_multifile.data.stream import RowStream
@@ -29,11 +31,12 @@ from hf_multifile.options import (
     SplitBy,
     WithFlag,
     changed,
+    dropping_nothing,
     option,
     options_from,
     strict_init,
 )
-from hf_multifile.reading.files import format_and_codec
+from hf_multifile.reading.files import format_and_codec, public
 from hf_multifile.reading.glob import DataFiles, list_files
 from hf_multifile.tokens.tokenizer import load
 from hf_multifile.training.checks import warn_of_leaks
@@ -62,13 +65,17 @@ class SourceFlags(Options):
     """Holds the flags that say which data to use, and how much of it."""
 
     train_data_files: Files = option(
-        None, "Train on these globs, paths, folders or URLs.", "--train_data_file", "--train_file"
+        None, "Train on these globs, paths, folders or URLs.", "--train_data_file", "--train_file", may_hold_secret=True
     )
     train_data_config: WithFlag[str | os.PathLike | None, str | None] = option(
         None, "Train on the sources of this YAML file, which gives their files, options, weights and phases."
     )
     eval_data_files: Files = option(
-        None, "Evaluate on these globs, paths, folders or URLs.", "--eval_data_file", "--validation_file"
+        None,
+        "Evaluate on these globs, paths, folders or URLs.",
+        "--eval_data_file",
+        "--validation_file",
+        may_hold_secret=True,
     )
     train_data_weights: WithFlag[Iterable[float] | None, list[float] | None] = option(
         None, "Mix the training patterns, so that their tokens are in these proportions."
@@ -102,8 +109,12 @@ class RecordFlags(PairOptions, ChatFlags):
     """Holds the flags that say how records become pairs or conversations."""
 
     pairs: bool = option(False, "Read pairs of an input and a target. --columns and target files imply it.")
-    train_target_files: Files = option(None, "Read the target of each training line from the same line of these.")
-    eval_target_files: Files = option(None, "Read the target of each evaluation line from the same line of these.")
+    train_target_files: Files = option(
+        None, "Read the target of each training line from the same line of these.", may_hold_secret=True
+    )
+    eval_target_files: Files = option(
+        None, "Read the target of each evaluation line from the same line of these.", may_hold_secret=True
+    )
     chat: bool = option(False, "Read conversations. It takes --columns, --too_long and --chunking pack.")
 
 
@@ -117,7 +128,7 @@ class StreamFlags(Options):
 
 
 @strict_init
-@dataclass(kw_only=True)
+@dataclass(kw_only=True, repr=False)
 class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOptions, CollatorFlags, StreamFlags):
     """Holds every dataset option as a flag, and the data flags of the transformers example scripts."""
 
@@ -150,6 +161,13 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
         for name in ("max_train_samples", "max_eval_samples"):
             require(getattr(self, name) is None or getattr(self, name) >= 1, name, "at least 1", getattr(self, name))
 
+    def __repr__(self) -> str:
+        """Show every flag, but no login or query of a URL, and nothing of `storage_options`."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.repr}
+        values |= {name: _public(getattr(self, name)) for name in _FILE_FLAGS}
+        values["storage_options"] = self.storage_options and "<hidden>"
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values.items())})"
+
     def build(
         self,
         tokenizer: Any,
@@ -174,7 +192,7 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
         require(not (deduplicate and self.streaming), "--streaming", "off to deduplicate, which needs all tokens", True)
         size = self.block_size
         if size <= 0:
-            size = min(tokenizer.model_max_length, getattr(config, "max_position_embeddings", None) or _NO_LIMIT)
+            size = min(tokenizer.model_max_length, positions_of_config(config) or _NO_LIMIT)
             require(size < _NO_LIMIT, "--block_size", "given, since the tokenizer states no maximum", self.block_size)
         make = self._from_config if self.train_data_config else self._from_flags
         train, evaluation = make(_Shared(tokenizer, target_tokenizer, size), dataset_options, seed, deduplicate)
@@ -184,8 +202,8 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
         if self.streaming and train is not None:
             require(isinstance(train, MultiFileDataset), "--streaming", "off for pairs and mixes", True)
             train = train.stream(self.stream_min_pool_size, self.stream_pool_size, seed)
-        if seed and train is not None and (self.streaming or self.train_data_weights):
-            note_seeded(train)
+            if seed:
+                note_seeded(train)
         return train, evaluation
 
     def collator(self, dataset: Rows | RowStream, **options: Any) -> Any:
@@ -299,10 +317,12 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
     def _datasets(self, shared: _Shared, dataset_options: dict[str, Any]) -> tuple[list[Rows], Rows | None]:
         """Return a dataset for each training source, and one of the evaluation files if there are any."""
 
-        def dataset(files: Any, targets: Any, take_tokens: int | None = None, **changes: Any) -> Rows:
+        def dataset(files: Any, targets: Any, take_tokens: int | None = None, is_evaluated: bool = False) -> Rows:
             group = ChatOptions if self.chat else PairOptions if self.pairs else RowOptions
             options = FileOptions.within(vars(self)) | CacheOptions.within(vars(self)) | group.within(vars(self))
-            options |= dataset_options | group.within(changes)
+            options |= dataset_options
+            if is_evaluated:
+                options |= dropping_nothing(options)
             if self.chat and options["chunking"] == "concat":  # the flag's default
                 options["chunking"] = None
             if self.pairs:
@@ -316,10 +336,7 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
             for source in sources if self.validation_split_percentage else ():
                 table_of(source).split_remedy = _SPLIT_REMEDY
             return sources, None
-        chunking = dataset_options.get("chunking", self.chunking)
-        chunking = "split" if chunking == "truncate" else chunking
-        lossless = {"drop_remainder": False, "min_tokens": 1, "too_long": "truncate", "chunking": chunking}
-        return sources, dataset(self.eval_data_files, self.eval_target_files, None, **lossless)
+        return sources, dataset(self.eval_data_files, self.eval_target_files, is_evaluated=True)
 
     def _split(self, rows: Rows) -> tuple[Rows, Rows]:
         assert self.validation_split_percentage
@@ -352,7 +369,7 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
             "with --chat": (self.chat, "overlap drop_remainder add_eos min_tokens"),
             "without --take_tokens": (not self.take_tokens, "take_seed"),
             "without --validation_split_percentage": (not self.validation_split_percentage, "validation_split_by"),
-            "without --chat": (not self.chat, "train_on"),
+            "without --chat": (not self.chat, "train_on ignore_parts"),
             "with --mlm": (self.mlm, "add_eos"),
             "without --mlm": (not self.mlm, "mlm_probability whole_word_mask"),
             "without --streaming": (not self.streaming, "stream_min_pool_size stream_pool_size"),
@@ -378,6 +395,12 @@ def config_of(data: DataArguments) -> DataConfig:
 
 def _as_list(given: Any) -> list[Any]:
     return given if isinstance(given, list) else [given]
+
+
+def _public(patterns: Any) -> Any:
+    if isinstance(patterns, list):
+        return list(map(_public, patterns))
+    return public(patterns) if isinstance(patterns, str) else patterns
 
 
 def _first_rows(dataset: Rows | None, count: float | None) -> Any:

@@ -15,7 +15,7 @@ import torch
 from hf_multifile.checks import checked, strict
 from hf_multifile.compat import data_files_as_written
 from hf_multifile.data.datasets import MultiFileChatDataset, MultiFileDataset, MultiFilePairDataset
-from hf_multifile.data.rows import Rows, is_customized
+from hf_multifile.data.rows import Rows, is_customized, table_of
 from hf_multifile.options import FileOptions
 from hf_multifile.reading.files import is_absolute
 from hf_multifile.utils import digest
@@ -59,7 +59,7 @@ class MultiFileBuilder(datasets.ArrowBasedBuilder):
 
     def _key(self, rows: Rows) -> str:
         """Return the key of the Arrow copy, by content and tokenizer. datasets would go by paths and times."""
-        key = rows.fingerprint
+        key = digest(rows.fingerprint, [corpus.specials for corpus in table_of(rows).corpora])  # these decide the masks
         if is_customized(rows):  # only the items show what a subclass does
             for row in range(len(rows)):
                 key = digest(key, {name: np.asarray(cell).tolist() for name, cell in _columns(rows, row).items()})

@@ -37,6 +37,13 @@ def running_trainer(args: Any) -> Any:
     return _trainer_in("train", args)
 
 
+def resumed_folder(args: Any) -> Any:
+    """Return the checkpoint from which the running Trainer has resumed, or None. No event names it."""
+    trains = (frame.f_locals for frame in _frames() if frame.f_code.co_name == "train")
+    own = (names for names in trains if getattr(names.get("self"), "args", None) is args)
+    return next(own, {}).get("resume_from_checkpoint")
+
+
 def withhold_next_step(args: Any) -> None:
     """Make the running Trainer find no batch, once. Its loop looks at `should_training_stop` only after a step."""
     trainer = running_trainer(args)

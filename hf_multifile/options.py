@@ -31,6 +31,7 @@ C = TypeVar("C", bound=type)
 Patterns = str | os.PathLike | Iterable[str | os.PathLike]
 Exclude = str | Iterable[str]
 Columns = str | Iterable[str | int]
+Parts = str | Iterable[str]
 Reader = Callable[..., Iterable[Any]]
 SampleBy = Literal["document", "paragraph", "line"]
 FormatName = Literal["text", "jsonl", "json", "csv", "tsv", "parquet", "arrow"]
@@ -41,9 +42,10 @@ SplitBy = Literal["row", "document", "prompt"]
 TrainOn = Literal["assistant", "last", "all"]
 
 
-def option(default: Any, text: str, *aliases: str, **argparse_options: Any) -> Any:
-    """Return a dataclass field that `HfArgumentParser` turns into a flag."""
-    return dataclasses.field(default=default, metadata={"help": text, "aliases": list(aliases), **argparse_options})
+def option(default: Any, text: str, *aliases: str, may_hold_secret: bool = False, **argparse_options: Any) -> Any:
+    """Return a dataclass field that `HfArgumentParser` turns into a flag. No generated `repr` shows a secret one."""
+    metadata = {"help": text, "aliases": list(aliases), **argparse_options}
+    return dataclasses.field(default=default, repr=not may_hold_secret, metadata=metadata)
 
 
 def describes(*groups: type["Options"]) -> Callable[[Any], Any]:
@@ -79,11 +81,6 @@ class Options:
         """Return the entries of `values` that are options of this class."""
         return {field.name: values[field.name] for field in dataclasses.fields(cls) if field.name in values}
 
-    @classmethod
-    def take(cls: type[T], values: dict[str, Any]) -> T:
-        """Build this group from `values`, and remove its options from them. It stays because a release had it."""
-        return cls(**{name: values.pop(name) for name in cls.within(values)})
-
 
 def options_from(kind: type[T], arguments: Mapping[str, Any]) -> T:
     """Build a group of options from a function's arguments, ignoring those that are not in the group."""
@@ -94,6 +91,13 @@ def changed(options: Options) -> dict[str, Any]:
     """Return the options that differ from their defaults, by name."""
     values = {field.name: (getattr(options, field.name), field.default) for field in dataclasses.fields(options)}
     return {name: value for name, (value, default) in values.items() if value != default}
+
+
+def dropping_nothing(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the changes to these options of a dataset under which it drops nothing, as evaluation needs."""
+    changes = {name: value for name, value in (("min_tokens", 1), ("drop_remainder", False)) if name in options}
+    changes_if = {("chunking", "truncate"): "split", ("too_long", "drop"): "truncate"}
+    return changes | {name: new for (name, old), new in changes_if.items() if options.get(name) == old}
 
 
 @dataclass(kw_only=True)
@@ -118,7 +122,9 @@ class FileOptions(Options):
     on_bad_record: OnBad = option("error", "Stop at a bad record, or count it and go on.")
     on_bad_file: OnBad = option("error", "Stop at a bad file, or list it in the report and take none of its records.")
     storage_options: WithFlag[Mapping | str | None, str | None] = option(
-        None, "Pass these options to fsspec, which reads remote files. As a flag, write them as JSON."
+        None,
+        "Pass these options to fsspec, which reads remote files. As a flag, write them as JSON.",
+        may_hold_secret=True,
     )
 
     def __post_init__(self) -> None:
@@ -223,7 +229,9 @@ class PairOptions(LengthOptions):
         None, "Read the input and the target, or the input alone, from these columns. Give names or positions from 0."
     )
     source_prefix: WithFlag[str | None, str] = option("", "Put this text, such as T5's task, before every input.")
-    too_long: TooLong = option("drop", "Choose what happens to a pair or a conversation over the length limit.")
+    too_long: TooLong = option(
+        "error", "Refuse a pair or a conversation over the length limit, drop it, or truncate it."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -232,9 +240,19 @@ class PairOptions(LengthOptions):
 
 @dataclass(kw_only=True)
 class ChatFlags(Options):
-    """Holds the option that only conversations have and that is also a flag."""
+    """Holds the options that only conversations have and that are also flags."""
 
     train_on: TrainOn = option("assistant", "Score every answer, the last one, or all tokens.")
+    ignore_parts: WithFlag[Parts | None, list[str] | None] = option(
+        None,
+        'Train on a conversation although it loses these: "system", "tools" or "reasoning" where the template does '
+        "not print them, or keys such as images. Without this it is a bad record.",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.ignore_parts, str):
+            self.ignore_parts = [self.ignore_parts]
 
 
 @dataclass(kw_only=True)
@@ -242,7 +260,7 @@ class ChatOptions(ChatFlags):
     """Holds the options that say how records become rows of conversations."""
 
     chunking: Literal["pack"] | None = option(None, 'A row is one conversation, or with "pack" as many as fit.')
-    too_long: TooLong = option("drop", "Drop a conversation over max_length, keep its start, or raise an error.")
+    too_long: TooLong = option("error", "Refuse a conversation over max_length, drop it, or keep its start.")
     columns: Columns | None = option(None, "Read a user turn and an answer from two columns, or messages from one.")
     chat_template: str | os.PathLike | None = option(
         None, "Use this template: its text, its file, or its name among the tokenizer's. Default: the tokenizer's own."
@@ -283,7 +301,7 @@ class CollatorFlags(Options):
 
     pad_to_max_length: bool = option(False, "Pad every batch to the longest row that the dataset allows.")
     mlm_probability: float = option(0.15, "Mask this fraction of the tokens (mlm).")
-    whole_word_mask: bool = option(False, "Mask all tokens of a word together (mlm).")
+    whole_word_mask: bool = option(False, "Mask all tokens of a word together, where words end at spaces (mlm).")
 
 
 @dataclass(kw_only=True)

@@ -159,10 +159,10 @@ class Folder:
         kind, options = self.kind, KINDS[self.kind]
         tokenizer = tokenizer_of(self.vocabulary, wraps="mlm" in options or kind == "pairs")
         if kind == "pairs":
-            return MultiFilePairDataset("corpus/*", tokenizer, width, columns=("input", "target"))
+            return MultiFilePairDataset("corpus/*", tokenizer, width, columns=("input", "target"), too_long="drop")
         if kind.startswith("chat"):
             options = options | {"columns": ("input", "target"), "chat_template": TEMPLATE}
-            return MultiFileChatDataset("corpus/*", tokenizer, 2 * width, **options)
+            return MultiFileChatDataset("corpus/*", tokenizer, 2 * width, too_long="drop", **options)
         dataset = MultiFileDataset("corpus/*", tokenizer, width, sample_by="document", **options)
         if kind == "deduplicated":
             return dataset.deduplicate()

@@ -42,7 +42,7 @@ def data(kind):
     elif kind == "chat":
         template = "{% for m in messages %}<s> {{ 5 if m.role == 'user' else 6 }} {{ m.content }} </s> {% endfor %}"
         dataset = MultiFileChatDataset(
-            "pairs.tsv", tokenizer, 24, columns=(0, 1), chat_template=template, chunking="pack"
+            "pairs.tsv", tokenizer, 24, columns=(0, 1), chat_template=template, chunking="pack", too_long="drop"
         )
     elif kind == "mix":
         dataset = mix([MultiFileDataset(f"{name}.jsonl", tokenizer, 24, chunking="split") for name in "ab"], [2, 1])

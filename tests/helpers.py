@@ -140,6 +140,13 @@ def rows(dataset, key="input_ids"):
     return [item[key].tolist() for item in dataset]
 
 
+def pairs_in(dataset):
+    """Return the input and the target of each pair, without the EOS in which every target must end."""
+    labels = rows(dataset, "labels")
+    assert all(ids[-1] == EOS for ids in labels)
+    return [(source, ids[:-1]) for source, ids in zip(rows(dataset), labels, strict=True)]
+
+
 def pieces(cache):
     return sorted(path for path in Path(cache).glob("v1/*/pieces/*") if not path.suffix)
 

@@ -130,7 +130,7 @@ def test_repr_tokenizes_nothing(cache):
     )
     assert repr(mix([dataset, dataset], [1, 3])) == f"Mix([{call}, {call}], [0.25, 0.75])"
     assert repr(dataset.stream(2, 4)) == f"{call}.stream(2, 4, seed=0)"
-    assert repr(pairs(too_long="error")) == "MultiFilePairDataset(['p.tsv'], max_length=4, too_long='error')"
+    assert repr(pairs(too_long="drop")) == "MultiFilePairDataset(['p.tsv'], max_length=4, too_long='drop')"
     many = MultiFileDataset([write(f"c/{n}.txt", "5") for n in range(50)], number_tokenizer(), 4)
     assert "'c/2.txt', ... 50 files]" in repr(many)
     assert pieces(cache) == []

@@ -1,7 +1,9 @@
+import dataclasses
 import itertools
 
 import pytest
-from helpers import BERT, documents, jsonl, real_tokenizer, rows, text, tiny_model, write, write_pairs
+import transformers
+from helpers import BERT, documents, jsonl, number_tokenizer, real_tokenizer, rows, text, tiny_model, write, write_pairs
 from transformers import HfArgumentParser, Seq2SeqTrainingArguments
 
 from hf_multifile import Batching, DataArguments, MultiFileDataset, mix
@@ -76,8 +78,35 @@ def test_collator_flags():
 
 def test_pairs(tok):
     write_pairs("p.tsv", 30)
-    train, evaluation = parse("--pairs --train_file p.tsv --validation_file p.tsv --max_length 8").build(tok)
+    flags = "--pairs --train_file p.tsv --validation_file p.tsv --max_length 8"
+    train, evaluation = parse(f"{flags} --too_long drop").build(tok)
     assert len(train) < len(evaluation) == 30
+    for dataset in parse(flags).build(tok):
+        with pytest.raises(ValueError, match="over max_length=8"):
+            len(dataset)
+
+
+@pytest.mark.parametrize("kind, positions", [("roberta", 510), ("xlm-roberta", 510), ("bert", 512), ("gpt2", 512)])
+def test_the_default_block_size_is_one_that_the_model_takes(kind, positions):
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=100, max_position_embeddings=512, **sizes)
+    data = parse(f"--train_file {write('long.txt', '5 ' * 600)} --mlm")
+    train, _ = data.build(number_tokenizer("<s> $A </s>"), config=config)
+    output = transformers.AutoModel.from_config(config)(train[0]["input_ids"][None])
+    assert output.last_hidden_state.shape[1] == train.block_size == positions
+
+
+def test_printing_the_flags_shows_no_secret():
+    @dataclasses.dataclass
+    class Own(DataArguments):
+        extra: int = 3
+
+    url = "https://kim:SECRET@host/a.txt?signature=SECRET"
+    files = {f"{use}_{kind}_files": [url] for use in ("train", "eval") for kind in ("data", "target")}
+    for options in {"hf": {"token": "SECRET"}}, '{"password": "SECRET"}':
+        for kind in DataArguments, Own:
+            assert "SECRET" not in str(data := kind(**files, storage_options=options)) and "block_size=-1" in str(data)
+    assert "train_data_files='https://host/a.txt'" in str(DataArguments(train_data_files=url))
 
 
 def test_the_seed_sets_a_streams_order_and_a_mixs_draw(tok):
@@ -105,12 +134,13 @@ def test_options_that_are_no_flags_reach_the_datasets(tok):
         ("--columns a b --overlap 2", "--overlap"),
         ("--pairs --mlm", "--mlm"),
         ("--source_prefix 5", "--source_prefix"),
-        ("--too_long error", "--too_long"),
+        ("--too_long drop", "--too_long"),
+        ("--ignore_parts tools", "--ignore_parts"),
         ("--whole_word_mask", "--whole_word_mask"),
         ("--stream_pool_size 20000", "--stream_pool_size"),
         ("--chunking split --drop_remainder false", "--drop_remainder"),
         ("--validation_file b.jsonl --validation_split_percentage 5", "--validation_split_percentage"),
-        ("--pairs --source_prefix 5 --too_long error", None),
+        ("--pairs --source_prefix 5 --too_long drop", None),
         ("--mlm --whole_word_mask --line_by_line", None),
     ],
 )

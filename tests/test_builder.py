@@ -4,7 +4,7 @@ import runpy
 import datasets
 import pytest
 import torch
-from helpers import documents, jsonl, number_tokenizer, pieces, rows, write, write_pairs
+from helpers import EOS, documents, jsonl, number_tokenizer, pieces, rows, write, write_pairs
 
 import hf_multifile
 from hf_multifile import MultiFileBuilder, MultiFileDataset, MultiFilePairDataset, mix, to_hf_dataset
@@ -59,7 +59,7 @@ def test_it_refuses_to_run_without_data_files(tok):
 def test_pairs_and_packed_rows(tok):
     pairs = write_pairs("p.tsv", 9)
     loaded = load(data_files="p.tsv", tokenizer=tok, max_length=20, split="train")
-    assert list(zip(ids(loaded), ids(loaded, "labels"), strict=True)) == pairs
+    assert list(zip(ids(loaded), ids(loaded, "labels"), strict=True)) == [(a, [*b, EOS]) for a, b in pairs]
     assert ids(to_hf_dataset(MultiFilePairDataset("p.tsv", tok, 20), streaming=True, cache_dir="arrow")) == ids(loaded)
     write("a.jsonl", jsonl([[5, 6, 7], [8]]))
     assert ids(load(data_files="a.jsonl", tokenizer=tok, block_size=8, chunking="pack")["train"], "seq_lengths") == [

@@ -146,11 +146,11 @@ sources:
   lines: {train_data_files: repo/a.py, train_target_files: repo/b.py}
 """
     expected = {
-        "tabs": MultiFilePairDataset("p.tsv", tok, 24, max_target_length=9, source_prefix="5"),
-        "turned": MultiFilePairDataset("p.tsv", tok, 24, max_target_length=9, columns=[1, 0]),
-        "lines": MultiFilePairDataset("repo/a.py", tok, 24, max_target_length=9, target_files="repo/b.py"),
+        "tabs": MultiFilePairDataset("p.tsv", tok, 24, max_target_length=21, source_prefix="5"),
+        "turned": MultiFilePairDataset("p.tsv", tok, 24, max_target_length=21, columns=[1, 0]),
+        "lines": MultiFilePairDataset("repo/a.py", tok, 24, max_target_length=21, target_files="repo/b.py"),
     }
-    assert_same(build(content, max_target_length=9)[0], mix(expected))
+    assert_same(build(content, max_target_length=21)[0], mix(expected))
 
 
 def test_sources_are_split_first_so_that_each_phase_is_trained_in_full(build, tok, caplog):

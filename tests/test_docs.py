@@ -22,7 +22,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
 from hf_multifile.cli import main
 
-PAGES = ["README.md", *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))]
+PAGES = ["README.md", "CHANGELOG.md", *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))]
 MODEL = "distilbert/distilgpt2"
 SENTENCES = [f"Sentence number {n} tells of a dog." for n in range(34)]
 WITH_THE_REAL_MODEL = ("README.md", "docs/recipes/perplexity.md")

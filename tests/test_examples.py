@@ -7,11 +7,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import sacrebleu
 import torch
+import transformers
 from accelerate.state import AcceleratorState
 from chats import CHATML, byte_tokenizer, save, turns
 from helpers import ROOT, T5, documents, jsonl, number_tokenizer, text, tiny_model, wrapping_tokenizer, write
 from launch import forked, python
+from safetensors.torch import load_file
 
 from hf_multifile.cli import main
 
@@ -122,7 +125,7 @@ def test_chat_fine_tuning_with_a_template_of_its_own(example, more):
     logs = [log for log in result("trainer_state.json")["log_history"] if "eval_loss" in log]
     assert logs[0]["eval_loss"] > logs[-1]["eval_loss"] and logs[0]["eval_tokens"] == 16 * 4
     assert Path("out/chat_template.jinja").read_text() == Path("own.jinja").read_text()
-    assert Path("out/adapter_config.json").exists() == ("lora" in more)
+    assert Path("out/adapter/adapter_config.json").exists() == ("lora" in more)
 
 
 def test_the_accelerate_loop_refuses_phases(monkeypatch):
@@ -188,6 +191,93 @@ def test_the_whole_job_with_commands_alone(example, capsys):
     logs = [log for log in result("trainer_state.json")["log_history"] if "loss" in log]
     assert [[key for key in log if key.startswith("loss_")] for log in logs] == [["loss_web"]] * 6 + [["loss_talk"]] * 3
     assert {"eval_talk_loss", "eval_bits_per_byte"} <= result("eval_results.json").keys()
+
+
+def save_base_model(special, is_tied=True):
+    """Save a model in bf16, with a tokenizer that has no template and whose EOS is <|endoftext|>."""
+    tokenizer = byte_tokenizer(special, template=None)
+    tokenizer.add_special_tokens({"eos_token": "<|endoftext|>"})
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    ids = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id, "bos_token_id": None}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**sizes, **ids, tie_word_embeddings=is_tied, initializer_range=0.2)
+    transformers.LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained("model")
+    tokenizer.save_pretrained("model")
+
+
+@pytest.mark.parametrize(
+    "special, flags",
+    [
+        (["<|im_start|>", "<|im_end|>"], "--chat --train_data_files chat.jsonl --chat_template own.jinja"),
+        ([], "--train_data_config data.json"),  # the tokenizer lacks the template's tokens too
+        ([], "--chat --train_data_files chat.jsonl --chat_template own.jinja --lora_r 16"),
+    ],
+)
+def test_a_base_model_that_is_tuned_by_default_flags_answers_and_stops(example, special, flags):
+    save_base_model(special, is_tied="lora" not in flags)
+    words = {"dog": "Hund", "house": "Haus", "cat": "Katze"}
+    save([turns(*pair) for pair in words.items()])
+    source = {"train_data_files": "chat.jsonl", "chat": True, "chat_template": write("own.jinja", CHATML)}
+    write("data.json", json.dumps({"sources": {"talk": source}}))
+    example(
+        "run_language_modeling.py", f"--model_name_or_path model {flags} --learning_rate 0.01 --num_train_epochs 100"
+    )
+    tuned = transformers.pipeline("text-generation", "out")
+    for question, answer in words.items():
+        (output,) = tuned(turns(question), do_sample=False, max_new_tokens=30)
+        assert output["generated_text"][-1]["content"] == answer
+
+
+@pytest.mark.parametrize("flags", ["", "--from_scratch", "--dtype bfloat16"])
+def test_the_weights_of_a_model_that_is_stored_in_bf16_move(example, flags):
+    save_base_model([])
+    write("a.txt", "The quick brown fox jumps over the lazy dog. " * 20)
+    example("run_language_modeling.py", f"--model_name_or_path model --train_data_files a.txt --block_size 64 {flags}")
+    name = "model.layers.0.mlp.up_proj.weight"
+    before, after = (load_file(f"{folder}/model.safetensors")[name] for folder in ("model", "out"))
+    assert after.dtype == (torch.bfloat16 if "dtype" in flags else torch.float32)
+    assert ((after != before).float().mean() > 0.99) == ("dtype" not in flags)
+
+
+def test_bleu_goes_by_the_raw_references(example):
+    flags = write_translation_task(1).replace("--generation_max_length 8", "")
+    for side, content in ("src", "5 6 7"), ("tgt", "a b c unheard d e f g"):
+        write(f"train.{side}", f"{content}\n" * 8)
+    write("val.tsv", "5 6 7\ta b c unheard d e f g\n")
+    flags += " --eval_data_files val.tsv --num_train_epochs 60 --eval_strategy no --save_strategy no --dropout 0"
+    write("test/p1.src", "5 6 7\n")
+    example("run_translation.py", flags)
+    (translation,) = Path("out/translations/0-p1.src.txt").read_text().splitlines()
+    assert "<unk>" in translation and translation.startswith("a b c")
+    expected = sacrebleu.corpus_bleu([translation], [["a b c unheard d e f g"]]).score
+    assert result("eval_results.json")["eval_bleu"] == pytest.approx(expected) and expected < 60
+
+
+def test_a_file_to_predict_that_is_too_long_is_refused_before_training(example):
+    flags = f"{write_translation_task(20)} --max_source_length 20 --num_train_epochs 1"
+    write("test/p1.src", "a\n" + "a " * 30)
+    with pytest.raises(ValueError, match="p1.src, line 2: the source has 32 tokens"):
+        example("run_translation.py", flags)
+    assert not list(Path().glob("out/checkpoint-*"))
+    example("run_translation.py", f"{flags} --too_long drop")
+    assert Path("out/translations/0-p1.src.txt").read_text().count("\n") == 2
+
+
+def test_a_target_language_takes_effect_without_a_source_language(example, caplog):
+    words = [("<s>", 0.0), ("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), ("▁a", -1.0)]
+    tokenizer = transformers.MBart50Tokenizer(vocab=words)
+    sizes = {
+        f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    config = transformers.MBartConfig(vocab_size=len(tokenizer), d_model=4, decoder_start_token_id=2, **sizes)
+    for each in tokenizer, transformers.MBartForConditionalGeneration(config):
+        each.save_pretrained("model")
+    flags = "--model_name_or_path model --num_train_epochs 1 --train_data_files " + write("a.tsv", "a\ta\n")
+    example("run_translation.py", f"{flags} --target_lang de_DE")
+    assert "marked as en_XX, and the targets as de_DE" in caplog.text
+    assert result("generation_config.json")["forced_bos_token_id"] == tokenizer.convert_tokens_to_ids("de_DE")
+    with pytest.raises(ValueError, match="tgt_lang is 'de'.*de_DE"):
+        example("run_translation.py", f"{flags} --target_lang de")
 
 
 def test_translation_takes_a_config_file(example):

@@ -48,7 +48,7 @@ class Corpus:
     token_index: TokenIndex
     specials: list[Specials]
     vocabulary_key: str  # equal for corpora whose ids mean the same
-    builder_key: str  # of what else decides the ids, such as a chat template
+    builder_key: str  # of the other settings that decide the ids, such as a chat template
     _tokenizer_key: str
     _indexer: Indexer
 
@@ -169,7 +169,7 @@ class Corpus:
         self._tokenizer_key = digest(keys)
         self.vocabulary_key = digest([spec.vocabulary_hash() for spec in specs])
         builder = self.new_builder(specs)
-        self.builder_key = digest(builder.key())
+        self.builder_key = digest(builder.settings())
         cache = Cache(self._root / digest(keys, builder.key()), time.time() if self.options.overwrite_cache else 0)
         remove_pieces_of_copies(cache.folder, builder)
         self.token_index = TokenIndex(cache, [file.name for file in self.listing.files])

@@ -1,6 +1,6 @@
 """Defines the two kinds of file in the token cache: pieces, which hold token ids, and memos, which point into pieces.
 
-docs/upgrading.md gives the format. Every later release must read it, so its keys and the order of its fields are fixed.
+docs/formats.md gives the format. Every later release must read it, so its keys and the order of its fields are fixed.
 Named tuples, of which there may be millions, are stored as JSON lists.
 """
 
@@ -150,8 +150,7 @@ class PieceMeta(NamedTuple):
 
     engine: str
     parts: dict[str, StoredPart]  # by key
-    # Each set of findings about conversations, with the numbers of those in the piece that have it. Findings are no
-    # part of the checksum, so a new kind of them changes no fingerprint.
+    # Each set of keys that conversations have and do not use, with the numbers of those in the piece that have it.
     findings: Sequence[tuple[Sequence[Sequence[str]], list[int]]] = ()
 
 
@@ -190,6 +189,16 @@ class Piece:
     def first_tokens(self, run: Run) -> np.ndarray:
         """Return the first token of each entry of a run. For an empty entry the value means nothing."""
         return self.tokens.take(self.starts[run.first : run.first + run.entries], mode="clip")
+
+    def own_wrapping(self, run: Run, first: int | None, last: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """Tell which entries of a run start a text with the id `first`, and which end one with the id `last`."""
+        starts = self.starts[run.first : run.first + run.entries + 1].astype(np.int64)
+        sizes, (opens, closes) = np.diff(starts), np.zeros((2, run.entries), bool)
+        if first is not None and run.tokens and not run.continued:
+            opens = (self.first_tokens(run) == first) & (sizes > 0)
+        if last is not None and run.tokens and not run.open:
+            closes = (self.tokens.take(starts[1:] - 1, mode="clip") == last) & (sizes > opens)
+        return opens, closes
 
     def meta(self) -> PieceMeta:
         try:

@@ -67,6 +67,8 @@ class StampedFiles:
         # A link's own name decides its format, so the name counts beside the path.
         places = "\0".join([f"{file.path}\0{file.name.rpartition('/')[2]}\0{file.members}" for file in files])
         settings = (*self._settings, "corrected") if self.reader.corrects_any(files) else self._settings
+        if self.targets is not None and any(map(_is_archive, files)):  # 0.3.0 paired their members by order
+            settings = (*settings, "paired by name")
         return digest(settings, part, self.targets is None, data=os.fsencode(places) + orjson.dumps(stamps))
 
     def _divide(self) -> Iterator[Task]:
@@ -91,6 +93,10 @@ class StampedFiles:
             if draw < size + _MIN_WEIGHT or total > 2 * part_bytes or stop == len(self.files):
                 yield self.task(first, stop)
                 first, total = stop, 0
+
+
+def _is_archive(file: File) -> bool:
+    return bool(file.members) or format_and_codec(file.name)[0] in ARCHIVES
 
 
 def text_size(file: File, size: int) -> int:

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,14 +17,14 @@ from hf_multifile.chat.template import ChatTemplate
 from hf_multifile.options import TrainOn
 from hf_multifile.reading import slices
 from hf_multifile.reading.parts import Part
-from hf_multifile.reading.records import NO_CUT, NO_CUT_IN_FILE, Problem, Records
+from hf_multifile.reading.records import NO_CUT, NO_CUT_IN_FILE, Problem, Records, fold
 from hf_multifile.tokens import encoder
 from hf_multifile.tokens.encoder import Encoder, NoSafeCut, text_before
 from hf_multifile.tokens.engine import Ragged, flatten, join, replace, take
 from hf_multifile.tokens.tokenizer import Specials, TokenizerSpec
 from hf_multifile.utils import digest
 
-_CHAT_VERSION = 2  # it stands in the cache's keys, so it changes whenever a record's ids, mask or findings would
+_CHAT_VERSION = 3  # it stands in the cache's keys, so it changes whenever a record's ids, mask or findings would
 
 NewBuilder = Callable[[list[TokenizerSpec]], "PieceBuilder"]
 
@@ -57,6 +57,10 @@ class PieceBuilder:
 
     def key(self) -> Any:
         """Return what decides the entries, besides the tokenizers. It goes into the name of the cache's folder."""
+        return self.prefix
+
+    def settings(self) -> Any:
+        """Return the user's choices among `key`. A resume compares them, so no correction may change this value."""
         return self.prefix
 
     def holds_the_gil(self) -> bool:
@@ -127,22 +131,28 @@ class ChatPieceBuilder(PieceBuilder):
     A mask is a number of flags, and then the start and stop of each scored range of the ids.
     """
 
-    def __init__(self, specs: list[TokenizerSpec], template: ChatTemplate, train_on: TrainOn) -> None:
+    def __init__(
+        self, specs: list[TokenizerSpec], template: ChatTemplate, train_on: TrainOn, ignored: Iterable[str]
+    ) -> None:
         super().__init__(specs)
         self.template, self.train_on = template, train_on
+        self.ignored = sorted(set(map(fold, ignored)))
         self.entries_a_record = 2
         self.eos = None
         self.label += ", chat"
         self.specials = Specials.of(specs[0].tokenizer)
-        self.renderer = RecordRenderer(specs[0].tokenizer, template, train_on)
+        self.renderer = RecordRenderer(specs[0].tokenizer, template, train_on, self.ignored, self.lock)
         self.scored_tokens = ScoredTokenFinder(specs[0], self.lock)
 
     def __reduce__(self) -> tuple:
-        return ChatPieceBuilder, (self.specs, self.template, self.train_on)
+        return ChatPieceBuilder, (self.specs, self.template, self.train_on, self.ignored)
 
     def key(self) -> Any:
-        template = self.template.key(self.specs[0].tokenizer)
-        return "chat", _CHAT_VERSION, template, self.train_on, self.specials.prefix, self.specials.suffix
+        return self.settings(), _CHAT_VERSION, self.ignored
+
+    def settings(self) -> Any:
+        template = self.template.key(self.specs[0].tokenizer)  # checkpoints of 0.3.0 hashed the 2 along with these
+        return "chat", 2, template, self.train_on, self.specials.prefix, self.specials.suffix
 
     def holds_the_gil(self) -> bool:
         return True
@@ -156,12 +166,15 @@ class ChatPieceBuilder(PieceBuilder):
         if self.template.sanitizes:
             tokens = self._sanitized(rendered, self._texts(parsed, 0), tokens)
         scored = self.scored_tokens.find(rendered, tokens)
+        spelt = {at: each.spelt for at, each in enumerate(rendered) if each.spelt}
+        tokens = replace(tokens, {at: ids for at, (ids, _) in spelt.items()})
+        scored = [spelt[at][1] if at in spelt else ranges for at, ranges in enumerate(scored)]
         tokens = self._with_special_tokens(rendered, tokens, scored)
         masks = flatten([[each.flags, *ranges] for each, ranges in zip(rendered, scored, strict=True)])
         by_findings = defaultdict(list)
         for number, each in enumerate(rendered):
-            if each.findings:
-                by_findings[each.findings].append(number)
+            if each.unused_keys:
+                by_findings[each.unused_keys].append(number)
         return _Encoded([tokens, masks], np.ones(len(rendered), bool), list(by_findings.items()))
 
     def _render(self, parsed: list[Records]) -> list[RenderedRecord]:
@@ -192,11 +205,13 @@ class ChatPieceBuilder(PieceBuilder):
         stops = np.cumsum(counts).tolist()
         rows = {}
         for at in (at for at, each in enumerate(rendered) if each.flags & UNWRAPPED):
-            row = [*prefix, *ids[stops[at] - counts[at] : stops[at]].tolist()]
+            own = ids[stops[at] - counts[at] : stops[at]].tolist()
+            before = prefix[:-1] if prefix and own[:1] == [prefix[-1]] else prefix
+            row = [*before, *own]
             if not (suffix == (eos,) and row[-1:] == [eos]):
                 row += suffix
             rows[at] = row if eos is None or row[-1:] == [eos] or eos in suffix else [*row, eos]
-            scored[at] = [0 if self.train_on == "all" else scored[at][0] + len(prefix), len(rows[at])]
+            scored[at] = [0 if self.train_on == "all" else scored[at][0] + len(before), len(rows[at])]
         return replace(tokens, rows)
 
 

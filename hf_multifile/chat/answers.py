@@ -15,14 +15,13 @@ from typing import Any, NamedTuple
 
 from hf_multifile.chat.messages import LEFT_OUT, REASONING_KEYS, Conversation, Finding, Message
 from hf_multifile.chat.template import UnknownTurns
-from hf_multifile.chat.turns import TAG, TurnFormat
+from hf_multifile.chat.turns import TAG, THINKING, TurnFormat
 
 TextEnd = tuple[int, int]  # a position in the render, and the index of the message whose text ends there
 _Render = Callable[[list[Message]], str]
 _Locate = Callable[[str, bool], int | None]  # takes a text and whether it is an answer's; returns where its marker goes
 _INNER_RESULT = -1  # in place of a message's index, for a tool's result that lies inside an assistant's message
 _TAGS = re.compile(TAG)
-_THINKING = re.compile("think|thought|reason|channel", re.IGNORECASE)  # in a tag around reasoning
 _TRAILING_COMMAND = re.compile(rf"(?:{TAG}|/\w+)$")
 _LONGEST_COMMAND = 64
 
@@ -32,10 +31,10 @@ _CONTENTS = {  # what is lost with a message's content, by its role
     "tool": Finding(LEFT_OUT, "a tool result"),
     **dict.fromkeys(("system", "developer"), Finding("system", "the system message")),
 }
-_CALL, _TOOLS = Finding(LEFT_OUT, "a tool call"), Finding("tools", "their tools")
+_CALL, _TOOLS = Finding(LEFT_OUT, "a tool call"), Finding("tools", "its tools")
 # These are keys of a message that only some templates print.
 _RARE_KEYS = {"function_calls": _CALL, "refusal": _CONTENTS["assistant"], "functions": _TOOLS, "tools": _TOOLS}
-_REASONING, _EARLIER = Finding("reasoning", "their reasoning"), Finding("earlier_reasoning", "earlier reasoning")
+_REASONING = Finding("reasoning", "its reasoning")
 
 
 class Answer(NamedTuple):
@@ -195,7 +194,8 @@ class _Marker:
 
     def messages(self, messages: list[Message]) -> list[Message]:
         last = max((at for at, each in enumerate(messages) if each["role"] in ("user", "assistant")), default=0)
-        return [self._message(each, at, _EARLIER if at < last else _REASONING) for at, each in enumerate(messages)]
+        # A template that drops the reasoning of earlier turns means to: at inference the model does not see it either.
+        return [self._message(each, at, None if at < last else _REASONING) for at, each in enumerate(messages)]
 
     def tools(self, tools: list[Any] | None) -> list[Any] | None:
         if not tools or not self._marks_all:
@@ -214,14 +214,13 @@ class _Marker:
 
     def unprinted(self, numbers: list[int]) -> list[Finding]:
         missing = set(range(len(self._marks))).difference(numbers)
-        findings = {finding for number in missing if (finding := self._marks[number].finding)}
-        return sorted(findings - {_EARLIER} if _REASONING in findings else findings)
+        return sorted({finding for number in missing if (finding := self._marks[number].finding)})
 
     def _new(self, mark: _Mark) -> str:
         self._marks.append(mark)
         return f"{self._stem}{len(self._marks) - 1}x"
 
-    def _message(self, message: Message, at: int, reasoning: Finding) -> Message:
+    def _message(self, message: Message, at: int, reasoning: Finding | None) -> Message:
         """Return a copy of a message with markers in its content, reasoning, tool calls and tool results."""
         role, marked = message["role"], dict(message)
         is_answer = role == "assistant"
@@ -264,10 +263,10 @@ class _Marker:
             return {key: self._value(mark, is_answer, item) for key, item in value.items()}
         return value
 
-    def _tagged_answer(self, text: str, message: int, reasoning: Finding) -> str:
+    def _tagged_answer(self, text: str, message: int, reasoning: Finding | None) -> str:
         """Mark an answer's end, and also the text before each tag, since templates cut answers at </think>."""
         tags = list(_TAGS.finditer(text))
-        thinking = [tag for tag in tags if _THINKING.search(tag[0])]
+        thinking = [tag for tag in tags if THINKING.search(tag[0])]
         opening = thinking[0].start() if thinking and "/" not in thinking[0][0] else 0
         closing = thinking[-1].start() if thinking else 0
         # Between a closing tag and the next opening one lies text of the answer itself.

@@ -7,16 +7,19 @@ import itertools
 import json
 import threading
 import unicodedata
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
 
-from hf_multifile.chat.answers import TextEnd, ends_by_markers, ends_by_separators, find_answers, learn_separators
-from hf_multifile.chat.messages import LEFT_OUT, BadConversation, Conversation, Finding, Message, parse, to_json
-from hf_multifile.chat.template import ChatTemplate, Renderer, UnknownTurns
-from hf_multifile.chat.turns import MessageForm, TurnFormat, learn_message_form, learn_turn_format
+from hf_multifile.chat.answers import TextEnd, find_answers
+from hf_multifile.chat.lost_parts import NOTHING_TO_SCORE, problem_with
+from hf_multifile.chat.messages import KEY_KINDS, BadConversation, Conversation, Finding, parse, to_json
+from hf_multifile.chat.probing import ProbedTemplate, control_tokens
+from hf_multifile.chat.quotes import find_quotes, without_own_endings
+from hf_multifile.chat.template import ChatTemplate, UnknownTurns
+from hf_multifile.chat.turns import TurnFormat
 from hf_multifile.options import TrainOn
 from hf_multifile.reading.records import NO_MASK, Problem
 from hf_multifile.tokens.engine import Ragged
@@ -24,13 +27,8 @@ from hf_multifile.tokens.tokenizer import TokenizerSpec, any_of
 
 # The cache stores these flags of a record.
 QUOTES = 1  # it quotes a control token
-LEFT_OPEN = 2  # the template does not end its last turn
 UNWRAPPED = 4  # it has no template, and still needs the tokenizer's special tokens
 _NO_MASK_REMEDY = 'Pass another chat_template=, or score every token with train_on="all".'
-_QUERY = {"type": "string", "description": "What to look up."}
-_PARAMETERS = {"type": "object", "properties": {"query": _QUERY}, "required": ["query"]}
-_PROBE_FUNCTION = {"name": "look_up", "description": "Looks something up.", "parameters": _PARAMETERS}
-_PROBE_TOOLS = [{"type": "function", "function": _PROBE_FUNCTION}]
 _OFFSETS_BATCH = 256  # texts whose offsets the tokenizer is asked for at once
 
 
@@ -40,34 +38,36 @@ class RenderedRecord(NamedTuple):
     text: str
     bounds: list[int]  # of the scored ranges, in characters
     flags: int
-    findings: tuple[Finding, ...]
+    unused_keys: tuple[Finding, ...]
+    spelt: tuple[list[int], list[int]] | None = None  # its ids and their bounds, if a quoted token has to stay text
 
 
 class RecordRenderer:
     """Renders records. It probes the template when the first record needs that."""
 
-    def __init__(self, tokenizer: Any, template: ChatTemplate, train_on: TrainOn) -> None:
+    def __init__(
+        self, tokenizer: Any, template: ChatTemplate, train_on: TrainOn, ignored: list[str], lock: Any
+    ) -> None:
         self._tokenizer, self._template, self._train_on = tokenizer, template, train_on
-        added = tokenizer.added_tokens_decoder.values()
-        self._special = [token.content for token in added if token.special]
-        controls = [token.content for token in added if token.special or template.is_control_token(token.content)]
-        self._control_in_json = any_of(to_json(token)[1:-1] for token in controls)
+        self._ignored, self._lock = ignored, lock
+        self._control_in_json = any_of(to_json(token)[1:-1] for token in control_tokens(tokenizer, template))
         self._probed = lru_cache(256)(self._probe)
 
     def __call__(self, text: str) -> RenderedRecord | Problem:
         """Return a record of ChatColumnSet rendered, or what is wrong with it."""
         try:
             record, findings = parse(text)
-            contents = record[:2]  # the messages and tools, or the prompt and completion
-            flags = QUOTES if self._control_in_json.search(to_json(contents)) else 0
             if isinstance(record, Conversation):
-                return self._score(record, flags, findings)
+                return self._score(record, findings)
         except BadConversation as error:
             return Problem(str(error))
         except UnknownTurns as error:
             return Problem(f"{NO_MASK}, because {error}", _NO_MASK_REMEDY)
+        if not record.completion and self._train_on != "all" and self._tokenizer.eos_token is None:
+            return NOTHING_TO_SCORE
         whole, start = record.prompt + record.completion, 0 if self._train_on == "all" else len(record.prompt)
-        return RenderedRecord(whole, [start, len(whole)], flags | UNWRAPPED, tuple(findings))
+        rendered = RenderedRecord(whole, [start, len(whole)], self._flags(record) | UNWRAPPED, tuple(findings))
+        return problem_with(findings, self._ignored) or rendered
 
     def sanitized_ids(self, text: str) -> list[int]:
         """Return the ids of a conversation, with the control tokens that it quotes spelt out as text."""
@@ -75,18 +75,25 @@ class RecordRenderer:
         assert isinstance(record, Conversation)
         template = self._template_for(record)
         settings = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
-        return template.apply(template.form, record.messages, record.tools, **settings)
+        messages = without_own_endings(record.messages, template.end_tokens)
+        return template.apply(template.form, messages, record.tools, **settings)
 
-    def _template_for(self, record: Conversation) -> "_ProbedTemplate":
+    def _flags(self, record: tuple) -> int:
+        contents = record[:2]  # the messages and tools, or the prompt and completion
+        return QUOTES if self._control_in_json.search(to_json(contents)) else 0
+
+    def _template_for(self, record: Conversation) -> ProbedTemplate:
         return self._probed(bool(record.tools), to_json(record.variables or {}))
 
-    def _probe(self, has_tools: bool, variables: str) -> "_ProbedTemplate":
-        template = self._template.with_variables(json.loads(variables))
-        return _ProbedTemplate(self._tokenizer, template, has_tools, self._special)
+    def _probe(self, has_tools: bool, variables: str) -> ProbedTemplate:
+        return ProbedTemplate(self._tokenizer, self._template.with_variables(json.loads(variables)), has_tools)
 
-    def _score(self, record: Conversation, flags: int, findings: list[Finding]) -> RenderedRecord:
+    def _score(self, record: Conversation, findings: list[Finding]) -> RenderedRecord | Problem:
         """Render a conversation, check that all of it is printed, and find the characters that are scored."""
         template = self._template_for(record)
+        if flags := self._flags(record):
+            record = record._replace(messages=without_own_endings(record.messages, template.end_tokens))
+            flags = self._flags(record)
         if not record.is_plain:
             record = record._replace(messages=template.form.convert(record.messages))
         # If the template rejects a record's own variables, only that record is bad. So try them before the turns.
@@ -94,72 +101,44 @@ class RecordRenderer:
         turn_format = None if self._train_on == "all" else template.turn_format()
         text = template.render(record.messages, record.tools) if text is None else text
         ends, unprinted = template.text_ends(record, text, turn_format)
-        found = tuple(dict.fromkeys(findings + unprinted))
+        findings = list(dict.fromkeys(findings + unprinted))
+        if findings and (problem := problem_with(findings, self._ignored)):
+            return problem
         if turn_format is None:
-            return RenderedRecord(text, [0, len(text)], flags, found)
+            bounds, is_open = [0, len(text)], template.is_open_ended and record.messages[-1]["role"] == "assistant"
+        else:
+            bounds, is_open = self._scored_ranges(record, text, ends, turn_format)
+        if not bounds:
+            return NOTHING_TO_SCORE
+        quotes = []
+        if flags and not self._template.sanitizes:
+            quotes = find_quotes(record, text, template.render, template.turn_tokens)
+        if is_open:  # without an end, the model would not learn to stop
+            text += template.closing(record.messages[-1])
+            bounds[-1] = len(text)
+        rendered = RenderedRecord(text, bounds, flags, tuple(each for each in findings if each.kind in KEY_KINDS))
+        if not quotes:
+            return rendered
+        with self._lock:
+            ids, offsets = template.speller.encode(text, quotes)
+        return rendered._replace(spelt=(ids, _token_bounds(offsets, bounds)))
+
+    def _scored_ranges(
+        self, record: Conversation, text: str, ends: list[TextEnd] | None, turn_format: TurnFormat
+    ) -> tuple[list[int], bool]:
+        """Return the bounds of the scored answers, and whether the template leaves the last of them open."""
         if ends is None:
             raise UnknownTurns(
                 "what the template prints around a message depends on how its text ends, or on its length"
             )
-        try:
-            answers = find_answers(text, record.messages, ends, turn_format)
-        except UnknownTurns:
-            if not any(finding.kind == LEFT_OUT for finding in unprinted):
-                raise
-            answers = []
+        answers = find_answers(text, record.messages, ends, turn_format)
         first = record.prompt_messages
         if self._train_on == "last":
             first = max(first, *(at for at, each in enumerate(record.messages) if each["role"] == "assistant"), 0)
         scored = [one for one in answers if one.message >= first and record.messages[one.message].get("weight") != 0]
-        flags |= LEFT_OPEN if scored and scored[-1].is_open else 0
-        return RenderedRecord(text, [bound for answer in scored for bound in (answer.start, answer.stop)], flags, found)
-
-
-class _ProbedTemplate:
-    """Holds a template with one set of variables, and what probing shows of it with tools, or without."""
-
-    def __init__(self, tokenizer: Any, template: ChatTemplate, has_tools: bool, special: list[str]) -> None:
-        self._tokenizer, self._template, self._special = tokenizer, template, special
-        self._renderer = Renderer(tokenizer, template)
-        self._apply_to_probe = partial(self.apply, tools=_PROBE_TOOLS if has_tools else None)
-        self.form = learn_message_form(self._apply_to_probe, template.text(has_tools))
-        self._separators = lru_cache(256)(partial(learn_separators, partial(self._apply_to_probe, self.form)))
-
-    def apply(self, form: MessageForm, messages: list[Message], tools: Any, **changes: Any) -> Any:
-        """Call `apply_chat_template` for standard messages, after converting them to this form."""
-        return self._template.render(self._tokenizer, form.wrap(form.convert(messages)), tools, **changes)
-
-    def render(self, messages: list[Message], tools: Any) -> str:
-        """Return the text of messages that are converted already, or raise BadConversation."""
-        try:
-            return self._renderer(self.form.wrap(messages), tools)
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise BadConversation(f"the template rejects it ({error!s:.300})") from error
-
-    def turn_format(self) -> TurnFormat:
-        if isinstance(self._turn_format, str):
-            raise UnknownTurns(self._turn_format)
-        return self._turn_format
-
-    def text_ends(
-        self, record: Conversation, text: str, turn_format: TurnFormat | None
-    ) -> tuple[list[TextEnd] | None, list[Finding]]:
-        """Return where the texts of the messages end in the render `text`, and the parts that it lacks."""
-        if record.is_plain:
-            separators = self._separators(tuple([each["role"] for each in record.messages]))
-            if separators and (ends := ends_by_separators(record.messages, text, separators)):
-                return ends, []
-        return ends_by_markers(record, text, self.render, turn_format)
-
-    @cached_property
-    def _turn_format(self) -> TurnFormat | str:
-        """Probe the turns. The cause of a failure is returned and not raised, so that it is cached too."""
-        try:
-            return learn_turn_format(partial(self._apply_to_probe, self.form), self._special, self._tokenizer.eos_token)
-        except UnknownTurns as error:
-            return str(error)
+        return [bound for answer in scored for bound in (answer.start, answer.stop)], bool(
+            scored and scored[-1].is_open
+        )
 
 
 class ScoredTokenFinder:
@@ -231,13 +210,8 @@ class ScoredTokenFinder:
         encoded = self._spec.tokenizer(texts, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         if encoded["input_ids"] != sequences:
             raise ValueError("With sanitize_control_tokens, scored tokens can be found for byte-level tokenizers only.")
-        found = []
-        for record, offsets in zip(records, encoded["offset_mapping"], strict=True):
-            starts, stops = np.maximum.accumulate(np.array(offsets, np.int64).reshape(-1, 2)).T
-            bounds = np.array(record.bounds, np.int64)
-            bounds[::2], bounds[1::2] = stops.searchsorted(bounds[::2], "right"), starts.searchsorted(bounds[1::2])
-            found.append(bounds.tolist())
-        return found
+        offsets = zip(records, encoded["offset_mapping"], strict=True)
+        return [_token_bounds(own, record.bounds) for record, own in offsets]
 
     def _by_prefixes(self, records: list[RenderedRecord], sequences: list[list[int]]) -> list[list[int]]:
         """Find the bounds for a pure-Python tokenizer, which has no offsets, by encoding the text up to each bound."""
@@ -249,6 +223,14 @@ class ScoredTokenFinder:
                 across = (at + nth % 2 for at, (a, b) in enumerate(zip(head, ids, strict=False)) if a != b)
                 bounds.append(next(across, min(len(head), len(ids))))
         return found
+
+
+def _token_bounds(offsets: list[tuple[int, int]], bounds: list[int]) -> list[int]:
+    """Convert bounds from characters to tokens, given where each token starts and stops in the text."""
+    starts, stops = np.maximum.accumulate(np.array(offsets, np.int64).reshape(-1, 2)).T
+    found = np.array(bounds, np.int64)
+    found[::2], found[1::2] = stops.searchsorted(found[::2], "right"), starts.searchsorted(found[1::2])
+    return found.tolist()
 
 
 def _byte_offsets(text: str, offsets: list[int]) -> list[int]:

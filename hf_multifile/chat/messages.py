@@ -6,20 +6,17 @@ arguments are objects, nothing is null, and an answer that is not scored has the
 
 import itertools
 import json
-from collections.abc import Iterable, Mapping
-from functools import lru_cache
+import re
 from typing import Any, NamedTuple
 
 import orjson
 
-from hf_multifile.errors import printable
 from hf_multifile.reading.json import loads
-from hf_multifile.reading.reader import RecordShape
-from hf_multifile.reading.records import CHAT_COLUMNS, UNDECODABLE, ColumnSet, Problem, Record, fold, positions
+from hf_multifile.reading.records import fold
 
 Message = dict[str, Any]
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-LEFT_OUT = "left_out"  # the kind of finding for which a conversation is dropped
+LEFT_OUT = "left_out"  # the kind of finding for a part that no conversation may lose
 
 _ROLES = ("system", "user", "assistant", "tool")
 _ROLE_NAMES = {  # the standard role of each known one; "call" is a turn whose content is a tool call
@@ -30,26 +27,29 @@ _ROLE_NAMES = {  # the standard role of each known one; "call" is a turn whose c
     **dict.fromkeys(("observation", "tool_response", "function", "function_response"), "tool"),
 }
 _PART_TYPES = {  # the key of a message that each type of part goes to
-    **dict.fromkeys(("text", "input_text", "output_text"), "content"),
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "content"),
     **dict.fromkeys(("reasoning", "thinking"), "reasoning_content"),
-    "tool_call": "tool_calls",
+    **dict.fromkeys(("tool_call", "tool_use"), "tool_calls"),
 }
 _MEDIA = ("image", "image_url", "audio", "input_audio", "video")
+_PART_NOTES = {"cache_control", "citations", "annotations"}  # keys of a part that are for an API, not for the model
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _SWITCHES = ("weight", "loss", "train", "training", "loss_mask", "loss_weight")  # is an answer scored?
 _SWITCH_VALUES = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
-_FINER_SWITCHES = ("train_detail", "loss_scale")  # these would score only some of an answer
+_FINER_SWITCHES = ("train_detail", "loss_scale")  # unless they are on or off, they would score only some of an answer
 
-_BESIDE = ("system", "history", "tools", "functions", "chat_template_kwargs")  # keys that go with any layout
-_UNSERVED = {  # keys that change a record's meaning, with the kind of their finding
+BESIDE = ("system", "history", "tools", "functions", "chat_template_kwargs")  # keys that go with any layout
+UNSERVED = {  # keys that change a record's meaning, with the kind of their finding
     **dict.fromkeys(("label", "kto_tag"), "label"),
     **dict.fromkeys(("chosen", "rejected", "rejected_response", "rejected_message", "rejected_messages"), "preference"),
-    **dict.fromkeys(("images", "audios", "videos"), "media"),
+    **dict.fromkeys(("images", "audios", "videos", *_MEDIA), "media"),
+    "documents": "ignored",
 }
-_KEY_KINDS = _UNSERVED | dict.fromkeys(_MEDIA, "media") | dict.fromkeys((*_BESIDE, "documents"), "ignored")
+_KEY_KINDS = UNSERVED | dict.fromkeys(BESIDE, "ignored")
 KEY_KINDS = ("label", "preference", "media", "ignored", "unused")  # the kinds of finding that name a key
-_UNREAD = "unread"  # in a record as ChatColumnSet gives it, this key lists the keys whose values were not taken
-_EMPTY: tuple[Any, ...] = (None, "", [], {}, "[]", "{}")
+UNREAD = "unread"  # in a record as ChatColumnSet gives it, this key lists the keys whose values were not taken
+EMPTY: tuple[Any, ...] = (None, "", [], {}, "[]", "{}")
 
 
 class BadConversation(ValueError):
@@ -84,57 +84,6 @@ class ParsedArguments(dict):
     text: str
 
 
-class _FoundColumns(dict):
-    """Holds the wanted columns that a record or a header has, and the names of its other columns."""
-
-    others: tuple[str, ...]
-
-
-class ChatColumnSet(ColumnSet):
-    """Gives one text: a JSON object of the columns that make a conversation, with the names of all other columns."""
-
-    def find_in(self, parsed: Mapping) -> dict[str, Any] | Problem:
-        if isinstance(wanted := super().find_in(parsed), Problem):
-            return wanted
-        found = _FoundColumns(wanted)
-        found.others = _other_columns(tuple(parsed), tuple(wanted.values()))
-        return found
-
-    def combine(self, found: dict[str, Any], values: Record, are_cells: bool = False) -> Record:
-        if isinstance(found, _FoundColumns) and found.others and not isinstance(values, Problem):
-            return super().combine(found | {_UNREAD: _UNREAD}, [*values, found.others], are_cells)
-        return super().combine(found, values, are_cells)
-
-    def texts(self, by_key: dict[str, Any]) -> Record:
-        for key in sorted(by_key.keys() & _UNSERVED.keys()):  # the value may be an image, so only the name goes on
-            is_tested = any(fold(each.column) == key for group in self.filters or () for each in group)
-            if by_key.pop(key) not in _EMPTY and not is_tested:
-                by_key[_UNREAD] = (*by_key.get(_UNREAD, ()), key)
-        try:
-            return (to_json(by_key),)
-        except BadConversation as error:
-            return UNDECODABLE if "surrogate" in str(error) else Problem(str(error))
-
-
-def conversation_shape(columns: Iterable[Any] | None) -> RecordShape:
-    """Return the shape of a conversation: one named column of messages, two of one turn each, or any usual columns."""
-    if names := list(columns or ()):
-        layouts: tuple[tuple[str, ...], ...] = (("messages",) if len(names) == 1 else ("instruction", "output"),)
-        own = dict(zip(layouts[0], names, strict=True))
-    else:
-        layouts, own = CHAT_COLUMNS, {key: key for key in itertools.chain(*CHAT_COLUMNS, ["input"])}
-    beside = {key: key for key in (*_BESIDE, *_UNSERVED) if key not in map(fold, names)}
-    return RecordShape([ChatColumnSet(own | beside, layouts)])
-
-
-@lru_cache(256)
-def _other_columns(keys: tuple[Any, ...], wanted: tuple[Any, ...]) -> tuple[str, ...]:
-    if positions(wanted):  # the keys may be the cells of a first row
-        return ()
-    used = {"", *map(fold, wanted), *(fold(name).partition(".")[0] for name in wanted)}
-    return tuple(printable(str(key)) for key in keys if fold(key) not in used)
-
-
 def to_json(value: Any) -> str:
     """Write a value as JSON, with integers of any size. Raise BadConversation if that fails, as for deep nesting."""
     try:
@@ -152,7 +101,7 @@ def parse(text: str) -> tuple[Conversation | Completion, list[Finding]]:
     """Return the standard form of a text of ChatColumnSet, and a finding for each key that is not used."""
     record, findings = loads(text.encode()), list[Finding]()
     standard = _take_conversation(record, findings)
-    unused = [*record.pop(_UNREAD, ()), *(key for key, value in record.items() if value not in _EMPTY)]
+    unused = [*record.pop(UNREAD, ()), *(key for key, value in record.items() if value not in EMPTY)]
     return standard, findings + [Finding(_KEY_KINDS.get(fold(key), "unused"), key) for key in unused]
 
 
@@ -171,13 +120,16 @@ def _take_conversation(record: dict[str, Any], findings: list[Finding]) -> Conve
         prompt = _take_messages(record, "prompt", findings)
         messages = prompt + _take_messages(record, "completion", findings)
     elif "instruction" in record and "output" in record:
-        question = _take_text(record, "instruction")
-        if record.get("input") not in (None, ""):
-            question += "\n\n" + _take_text(record, "input")
-        history = [] if record.get("history") in _EMPTY else _take_messages(record, "history", findings)
+        has_input = record.get("input") not in (None, "")
+        instruction = "" if has_input and record["instruction"] is None else _take_text(record, "instruction")
+        parts = [instruction, _take_text(record, "input")] if has_input else [instruction]
+        question = "\n\n".join(parts if instruction.strip() else parts[-1:])
+        history = [] if record.get("history") in EMPTY else _take_messages(record, "history", findings)
         messages = history + _exchange([question, _take_text(record, "output")])
     else:
         raise BadConversation("it has no message")
+    if isinstance(record.get("system"), list):  # Anthropic's parts
+        record["system"] = _message({"role": "system", "content": record["system"]}, '"system"', findings)["content"]
     if record.get("system") and messages[0]["role"] not in ("system", "developer"):
         messages.insert(0, {"role": "system", "content": _take_text(record, "system")})
         prompt = prompt and [messages[0], *prompt]
@@ -242,7 +194,15 @@ def _take_tools(record: dict[str, Any], key: str, wrap: bool) -> list[Any] | Non
     """Return the tools under a key. With `wrap`, put each bare function into the object that OpenAI has around it."""
     tools = [_as_object(tool, "a tool") for tool in _as_list(record.pop(key, None), f'"{key}"')]
     for at, tool in enumerate(tools):
-        if wrap and "name" in tool and "function" not in tool and tool.get("type", "function") == "function":
+        schema = tool.pop("input_schema", None)  # Anthropic's tools are always bare
+        if schema is not None:
+            tool = {key: tool[key] for key in tool if key not in (*_PART_NOTES, "type")} | {"parameters": schema}
+        if (
+            (wrap or schema is not None)
+            and "name" in tool
+            and "function" not in tool
+            and tool.get("type", "function") == "function"
+        ):
             tools[at] = {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}
     return tools or None
 
@@ -254,7 +214,8 @@ def _take_messages(record: dict[str, Any], key: str, findings: list[Finding]) ->
     if _are_plain(items):  # most are, and need no further look
         return items
     messages: list[Message] = []
-    for number, item in enumerate(itertools.chain.from_iterable(map(_exchange, items)), 1):
+    written = enumerate(itertools.chain.from_iterable(map(_exchange, items)), 1)
+    for number, item in ((at, each) for at, whole in written for each in _apart_from_results(whole)):
         name = f'message {number} of "history"' if key == "history" else f"message {number}"
         message = item if _are_plain([item]) else _message(item, name, findings)
         last = messages[-1] if messages else {}
@@ -265,7 +226,34 @@ def _take_messages(record: dict[str, Any], key: str, findings: list[Finding]) ->
             last["tool_calls"] = [*last.get("tool_calls", ()), *message["tool_calls"]]  # one turn, written as several
         else:
             messages.append(message | {"role": "assistant"})
+    _sort_results(messages)
     return messages
+
+
+def _apart_from_results(item: Any) -> list[Any]:
+    """Return a message of its own for each of Anthropic's `tool_result` parts, and then one for the other parts."""
+    parts = item.get("content") if isinstance(item, dict) else None
+    if not isinstance(parts, list) or not any(map(_is_result, parts)):
+        return [item]
+    results = [
+        {"role": "tool", "tool_call_id": part.get("tool_use_id"), "content": part.get("content") or ""}
+        for part in filter(_is_result, parts)
+    ]
+    others = list(itertools.filterfalse(_is_result, parts))
+    return results + ([item | {"content": others}] if others else [])
+
+
+def _is_result(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "tool_result"
+
+
+def _sort_results(messages: list[Message]) -> None:
+    """Put the results of parallel calls into the order of the calls, since most templates print no id."""
+    for at, message in enumerate(messages, 1):
+        if ids := [call["id"] for call in message.get("tool_calls", ()) if call.get("id") is not None]:
+            results = list(itertools.takewhile(lambda each: each["role"] in ("tool", "ipython"), messages[at:]))
+            if all(each.get("tool_call_id") in ids for each in results):
+                messages[at : at + len(results)] = sorted(results, key=lambda each: ids.index(each["tool_call_id"]))
 
 
 def _exchange(item: Any) -> list[Any]:
@@ -293,10 +281,14 @@ def _message(item: Any, name: str, findings: list[Finding]) -> Message:
     if call := message.pop("function_call", None):
         calls.append(call)
     findings += [Finding("media", key) for key in (*_MEDIA, "images", "audios", "videos") if message.get(key)]
-    if "content" not in message and not (calls or message.get("function_calls") or message.get("refusal")):
+    if not message.get("content") and message.get("refusal"):  # OpenAI keeps the text of a refusal apart
+        message["content"] = message.pop("refusal")
+    if "content" not in message and not (calls or message.get("function_calls")):
         raise BadConversation(f"{name} has a null or no content, and no tool calls")
     content = message.setdefault("content", "")
     if role == "call":
+        if isinstance(content, str) and (thought := _THOUGHT.match(content)):
+            message["reasoning_content"], content = thought[1].strip("\n"), thought[2]
         content, message["content"] = _decode(content, f"the call in {name}"), ""
         calls += content if isinstance(content, list) and content else [content]
     elif isinstance(content, list) and (role != "tool" or (content and all(map(_is_part, content)))):
@@ -316,8 +308,9 @@ def _is_part(item: Any) -> bool:
     """Tell a content's part from an item of a tool's result that merely has such a type."""
     if not isinstance(item, dict) or item.get("type") not in (*_PART_TYPES, *_MEDIA):
         return False
-    has_usual_keys = item.keys() <= {"type", "text", "value", "content", "url", "path", "source", item["type"]}
-    return has_usual_keys and (item["type"] in _MEDIA or len(item) == 2)
+    keys = {key for key, value in item.items() if value is not None} - _PART_NOTES  # Parquet fills in nulls
+    has_usual_keys = keys <= {"type", "text", "value", "content", "url", "path", "source", item["type"]}
+    return has_usual_keys and (item["type"] in _MEDIA or len(keys) == 2)
 
 
 def _join_parts(message: Message, name: str, findings: list[Finding]) -> list[Any]:
@@ -328,7 +321,8 @@ def _join_parts(message: Message, name: str, findings: list[Finding]) -> list[An
             raise BadConversation(f"{name} has a part of the type {kind!r:.40}, which is not text")
         value = next((part[each] for each in (kind, "text", "value", "content") if part.get(each) is not None), part)
         if key == "tool_calls":
-            calls.append(value)
+            is_flat = kind == "tool_use" and value is part
+            calls.append({each: part[each] for each in ("id", "name", "input") if each in part} if is_flat else value)
         elif isinstance(value, str) and isinstance(before := message.get(key, ""), str):
             message[key] = before + value
         else:
@@ -359,12 +353,18 @@ def _call(item: Any, name: str) -> dict[str, Any]:
 
 def _read_switches(message: Message, name: str, findings: list[Finding]) -> None:
     """Give an answer the weight 0 if one of its keys turns scoring off. Note the keys that we cannot obey."""
-    findings += [Finding("ignored", key) for key in _FINER_SWITCHES if message.get(key) not in _EMPTY]
-    for key in [key for key in _SWITCHES if key in message]:
-        is_on = _SWITCH_VALUES.get(fold(message[key]))
+    finer = [key for key in _FINER_SWITCHES if message.get(key) not in EMPTY]
+    findings += [Finding("ignored", key) for key in finer if is_on(message[key]) is None]
+    for key in [key for key in _SWITCHES if key in message] + [key for key in finer if is_on(message[key]) is not None]:
+        weight = is_on(message[key])
         if message["role"] not in ("assistant", "call"):
-            findings += [Finding("ignored", key)] if is_on and key != "weight" else []
-        elif is_on is None:
+            findings += [Finding("ignored", key)] if weight and key != "weight" else []
+        elif weight is None:
             raise BadConversation(f'"{key}" of {name} is {message[key]!r:.40}, which is neither on (1) nor off (0)')
-        elif not is_on or key == "weight":
-            message["weight"] = is_on
+        elif not weight or key == "weight":
+            message["weight"] = weight
+
+
+def is_on(value: Any) -> int | None:
+    """Return 1 or 0 for a value that means true or false, also as the text of a cell, and None for any other."""
+    return _SWITCH_VALUES.get(fold(value))

@@ -18,11 +18,16 @@ from hf_multifile.chat.template import UnknownTurns
 from hf_multifile.tokens.tokenizer import any_of
 
 TAG = r"<[^<>\s]+>|\[[^\[\]\s\"']+\]|〈[^〈〉\s]+〉"  # the look of a control token, whether or not it is one token
+THINKING = re.compile("think|thought|reason|channel", re.IGNORECASE)  # in a tag around reasoning
 Opening = tuple[str, str]  # a header, and the rest of the generation prompt, such as "<think>\n"
 _RARE_ROLES = {"developer": "system", "ipython": "tool"}  # each with the role that it has where it is not known
 _ID = "call00001"  # Mistral wants nine characters
 _FUNCTION = {"name": "look_up", "arguments": {"query": "~argument~"}}
-_CALL = {"role": "assistant", "content": "", "tool_calls": [{"id": _ID, "type": "function", "function": _FUNCTION}]}
+_CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": _ID, "type": "function", "function": _FUNCTION}],
+}
 _RESULT = {"role": "tool", "content": "~result~", "name": "look_up", "tool_call_id": _ID}
 _NUMBER = 7_773_111  # it is the placeholder of a result that is a number
 _RESULTS = {dict: {"query": "~result~"}, list: [{"output": "~result~"}], int: _NUMBER, float: float(_NUMBER)}
@@ -71,6 +76,8 @@ class TurnFormat(NamedTuple):
     call_ending: re.Pattern[str]  # of a turn with tool calls; it never matches if that ends like any other turn
     is_open_ended: bool  # whether the next role's header is what ends a turn
     tags: re.Pattern[str]  # matches control tokens
+    stop: str  # what ends a last answer, and so where generating must stop; it may be blank
+    call_stop: str  # the same after tool calls
 
     def has_delimiter(self, text: str) -> bool:
         """Tell whether the text holds something that opens or ends a turn."""
@@ -115,6 +122,16 @@ def learn_turn_format(render: Callable[..., str], control_tokens: list[str], eos
         except UnknownTurns as error:
             failures.append(error)
     raise failures[0]
+
+
+def tokens_around_turns(render: Callable[..., str], control_tokens: list[str]) -> set[str]:
+    """Return the control tokens that the template prints in a plain conversation, except those around reasoning."""
+    rounds = [_message(role, role) for role in ("user", "assistant") * 2]
+    texts = []
+    for messages in (rounds, [_message("system", "system"), *rounds]):
+        with contextlib.suppress(Exception):  # some templates insist on a system message, and some refuse one
+            texts.append(render(messages, add_generation_prompt=True))
+    return {token for token in any_of(control_tokens).findall("".join(texts)) if not THINKING.search(token)}
 
 
 def _as_text(value: Any) -> str:
@@ -164,13 +181,15 @@ class _Probe:
         last = self.between([*self.question, self.answer], "answer").removesuffix(prompt)
         is_open_ended = not last.strip()
         endings, call_endings = self.endings(middle, last), []
+        stop = last.strip() if last.strip() in endings else min(endings)  # there are two if a last turn has its own
         with contextlib.suppress(UnknownTurns):
             middle = self.between([*self.question, self.call, _RESULT], "argument", "result")
             if not any(ending in middle for ending in endings):
                 last = self.between([*self.question, self.call], "argument").removesuffix(prompt)
                 call_endings = self.call_endings(middle, last, is_open_ended)
         ending = any_of(endings | {eos} if eos else endings)
-        return TurnFormat(header, openings, ending, any_of(call_endings), is_open_ended, self.tags)
+        call_stop = next(filter(self.ends_all_calls, call_endings), stop)
+        return TurnFormat(header, openings, ending, any_of(call_endings), is_open_ended, self.tags, stop, call_stop)
 
     def openings(self) -> dict[str, list[Opening]]:
         """Return what opens an answer after a user's message and, where the template allows, a system's or tool's."""
@@ -222,6 +241,14 @@ class _Probe:
         if is_open_ended or last[len(shared) :].strip():
             return self.tags.findall(middle[len(shared) :])[:1]
         return self.tags.findall(shared)[-1:]
+
+    def ends_all_calls(self, ending: str) -> bool:
+        """Tell whether a turn's calls have this ending once, and not each of them. Some templates allow only one."""
+        second = _CALL["tool_calls"][0] | {"function": _FUNCTION | {"arguments": {"query": "~second~"}}}
+        both = _CALL | {"tool_calls": [*_CALL["tool_calls"], second]}
+        with contextlib.suppress(UnknownTurns):
+            return ending not in self.between([*self.question, both], "argument", "second")
+        return True
 
     def common_start(self, texts: list[str]) -> str:
         """Return the common prefix of the texts, shortened so that it does not end inside a tag."""

@@ -21,12 +21,13 @@ from hf_multifile.cli.prepare import DataParser, build_datasets
 from hf_multifile.data.collators import MASKED_ROWS, PACKED_ROWS, PAIR_ROWS, Padding
 from hf_multifile.data.duplicates import Copies, find_duplicates, find_leaks
 from hf_multifile.data.mix import MixTable
-from hf_multifile.data.record_rows import ChatTable, PairTable
+from hf_multifile.data.record_rows import ChatTable, PairTable, RecordTable
 from hf_multifile.data.report import Report
 from hf_multifile.data.rows import Rows, decode_by_scoring, table_of
 from hf_multifile.data.split import Selection
 from hf_multifile.data.table import CorpusTable
-from hf_multifile.data.text_rows import TextTable
+from hf_multifile.data.text_rows import OWN_WRAPPING, TextTable
+from hf_multifile.data.unknown import MANY_UNKNOWN, Unknown, find_unknown
 from hf_multifile.reading.files import ARCHIVES, format_and_codec, public
 from hf_multifile.reading.records import CHAT_COLUMNS
 from hf_multifile.tokens.tokenizer import TokenizerSpec
@@ -36,17 +37,15 @@ from hf_multifile.training.stages import Stage, first_epoch
 from hf_multifile.utils import permute
 
 _LARGEST_FILES = 5
-_TOKENS_SEARCHED = 1 << 26  # for unknown ones; in a larger corpus, evenly spaced pieces stand for the rest
+_TOKENS_SEARCHED = 1 << 26  # for unknown ones; in a larger corpus, a sample from all over stands for the rest
 _ENOUGH_BATCHES, _ENOUGH_ROWS, _ENOUGH_TOKENS = 500, 20_000, 4_000_000  # any of them ends the sampling of the padding
 # A larger fraction gets a warning.
-_MUCH_DROPPED, _MANY_DUPLICATES, _MANY_UNKNOWN, _MUCH_PADDING = 0.05, 0.05, 0.01, 0.5
+_MUCH_DROPPED, _MANY_DUPLICATES, _MUCH_PADDING = 0.05, 0.05, 0.5
 _NOT_DRAWN = "not drawn into the mix"
 _REMEDIES = {  # by a phrase in the report's reason for dropping tokens
     "after the last full row": "Pass --no_drop_remainder, or lower --block_size.",
     "under min_tokens": "Lower --min_tokens.",
     "over max_length": "Raise --max_length, or pass --too_long truncate.",
-    "nothing to score": 'An answer is a message of the role "assistant" that starts within --max_length.',
-    "does not print whole": "Pass a --chat_template that prints every part.",
     "truncated before any answer": "Raise --max_length.",
 }
 
@@ -58,7 +57,9 @@ def run(argv: list[str]) -> str:
     reports: dict[str, Report] = {}
     findings: dict[str, page.Findings] = {}
     with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints is no part of the result
-        datasets = build_datasets(data, flags, seed)
+        # What training would refuse as too long is truncated here, so that it can be shown.
+        is_strict = data.too_long == "error" and (data.pairs or data.chat or data.train_data_config)
+        datasets = build_datasets(data, flags, seed, **({"too_long": "truncate"} if is_strict else {}))
         for name, rows in datasets.items():
             reports[name] = report = rows.prepare()
             found: page.Findings = {"report": report.to_dict(), "unknown_tokens": _unknown_tokens(rows)}
@@ -121,12 +122,16 @@ def _details(rows: Rows, report: Report, data: DataArguments, flags: argparse.Na
     shown = flags.row or sorted({0, len(rows) // 2, len(rows) - 1})
     files = report.by_file.sort_by([("tokens", "descending")])
     patterns: Any = data.train_data_files if report.sources else []
-    found: page.Findings = {"assumed": _assumed(rows, report, data), "sources": list(map(public, patterns or []))}
+    sources = _sources(rows)
+    assumed = _assumed(rows, report, data, _too_long(data, next(iter(sources))))
+    found: page.Findings = {"assumed": assumed, "sources": list(map(public, patterns or []))}
     if data.train_data_config:
         for keys in config_of(data).sources.values():
             if patterns := keys.get("train_data_files"):
                 found["sources"].append(" ".join(map(public, [patterns] if isinstance(patterns, str) else patterns)))
-        found["assumed_by_source"] = {name: _assumed(each, each.report, data) for name, each in _sources(rows).items()}
+        found["assumed_by_source"] = {
+            name: _assumed(each, each.report, data, _too_long(data, name)) for name, each in sources.items()
+        }
     return found | {
         "largest_files": files.slice(0, _LARGEST_FILES).to_pylist(),
         "tokens_in_files": int(files["tokens"].to_numpy().sum()),
@@ -137,7 +142,13 @@ def _details(rows: Rows, report: Report, data: DataArguments, flags: argparse.Na
     }
 
 
-def _assumed(rows: Rows, report: Report, data: DataArguments) -> page.Findings:
+def _too_long(data: DataArguments, source: str | None) -> str:
+    """Return the run's own value of `too_long` for a source."""
+    keys = config_of(data).sources[source] if data.train_data_config and source else {}
+    return keys.get("too_long", data.too_long)
+
+
+def _assumed(rows: Rows, report: Report, data: DataArguments, too_long: str) -> page.Findings:
     """Return the settings, given or by default, that turned the files into rows. One that does not apply is None.
 
     Where the sources of a mix differ, the settings are the first one's.
@@ -169,7 +180,8 @@ def _assumed(rows: Rows, report: Report, data: DataArguments) -> page.Findings:
         "engine": report.engine,
         "special_tokens": _special_tokens(first),
         "chat_template": template if is_chat else None,
-        **{name: options.get(name) for name in ("train_on", "chunking", "overlap", "too_long")},
+        **{name: options.get(name) for name in ("train_on", "chunking", "overlap")},
+        "too_long": too_long if "too_long" in options else None,
         "block_size": first.limits[0],
         "block_size_is_the_tokenizers": data.block_size <= 0,
         "max_target_length": first.limits[1] if is_pair else None,
@@ -317,34 +329,8 @@ def _random_batches(order: DataOrder) -> Iterator[list[int]]:
 
 def _unknown_tokens(rows: Rows) -> list[page.Findings]:
     """Return the fraction of unknown tokens, and an example, for each corpus that has any. The worst comes first."""
-    found = []
-    for table in _corpus_tables(rows):
-        for column, side in enumerate(table.columns if isinstance(table, PairTable) else [None]):
-            if unknown := _search_unknown(table.corpus, column, table.entries_per_record):
-                found.append({"side": side, **unknown})
-    return sorted(found, key=lambda each: -each["share"])
-
-
-def _search_unknown(corpus: Corpus, column: int, width: int) -> page.Findings | None:
-    """Search entry `column` of each record's `width` entries for the unknown token. Return None if there is none."""
-    token_index, tokenizer = corpus.token_index, corpus.tokenizers[column]
-    unknown = tokenizer.unk_token_id
-    if unknown in (None, tokenizer.eos_token_id, tokenizer.bos_token_id):  # as in GPT-2, which knows every byte
-        return None
-    count = total = 0
-    example = None
-    for index in range(0, len(token_index.runs), math.ceil(token_index.tokens / _TOKENS_SEARCHED)):
-        run = token_index.runs[index]
-        piece = token_index.open(run)
-        starts = piece.starts[run.first : run.first + run.entries + 1]
-        places = starts[0] + np.flatnonzero(piece.tokens[starts[0] : starts[-1]] == unknown)
-        entries = starts.searchsorted(places, "right") - 1
-        entries = entries[entries % width == column]
-        count += len(entries)
-        total += int(token_index.sizes(run, piece)[column::width].sum())
-        if example is None and len(entries):
-            example = token_index.locate(token_index.run_starts[index] + int(entries[0]))
-    return example and {"token": str(tokenizer.unk_token), "share": count / total, **example._asdict()}
+    found = [unknown for table in _corpus_tables(rows) for unknown in find_unknown(table, _TOKENS_SEARCHED)]
+    return [each._asdict() for each in sorted(found, key=lambda each: -each.share)]
 
 
 def _copies(copies: Copies) -> page.Findings:
@@ -356,17 +342,17 @@ def _warnings(rows: Rows, report: Report, found: page.Findings, data: DataArgume
     is_training = "run" in found
     for name, source in (_sources(rows) if data.train_data_config else {None: rows}).items():
         tables, own = _corpus_tables(source), report if source is rows else source.report
-        warnings = list(_dropped(tables[0], own))
+        is_strict = _too_long(data, name) == "error"
+        warnings = (is_strict and list(_refused(tables))) or list(_dropped(tables[0], own))
         if is_training or not table_of(source).is_split:  # a test split would repeat those about the training files
             warnings += _misread(tables, own)
         for each in warnings:
             yield each if name is None else each | {"source": name, "message": f"Source {name}: {each['message']}"}
     has_own_files = is_training or not table_of(rows).is_split
-    if has_own_files and found["unknown_tokens"] and (worst := found["unknown_tokens"][0])["share"] > _MANY_UNKNOWN:
+    if has_own_files and found["unknown_tokens"] and (worst := found["unknown_tokens"][0])["share"] > MANY_UNKNOWN:
         whose = "one source's" if report.sources else "the"
-        tokens = {"source": "input tokens", "target": "target tokens", None: "tokens"}[worst["side"]]
-        message = "are {token}, as in {file}, line {line}. Check that the tokenizer knows this language."
-        yield _warning("unknown", worst["share"], f"{whose} {tokens} {message.format(**worst)}")
+        remedy = "Check that the tokenizer knows this language." + " The trainers refuse it." * (worst["share"] > 0.5)
+        yield _warning("unknown", worst["share"], f"{whose} {Unknown(**worst).describe()}. {remedy}")
     if is_training:
         yield from _badly_mixed(rows, report, data)
         yield from _badly_batched(rows, found["run"], data)
@@ -382,9 +368,17 @@ def _warning(kind: str, share: float, of_what: str) -> page.Findings:
     return {"kind": kind, "share": share, "message": f"{share:.1%} of {of_what}"}
 
 
+def _refused(tables: list[CorpusTable]) -> Iterator[page.Findings]:
+    """Yield a warning for the records that would stop the run by their length."""
+    for table in tables:
+        if isinstance(table, RecordTable) and (found := table.too_long_error()):
+            yield {"kind": "too_long", "share": found[0], "message": f"The run would stop with this error: {found[1]}"}
+
+
 def _dropped(table: CorpusTable, report: Report) -> Iterator[page.Findings]:
     """Yield a warning if many tokens are in no row, apart from duplicates and those that a mix does not draw."""
-    dropped = {reason: tokens for reason, tokens in report.dropped.items() if reason not in (_NOT_DRAWN, "duplicates")}
+    harmless = (_NOT_DRAWN, "duplicates", OWN_WRAPPING)
+    dropped = {reason: tokens for reason, tokens in report.dropped.items() if reason not in harmless}
     if (share := sum(dropped.values()) / max(report.tokens, 1)) > _MUCH_DROPPED:
         reason = max(dropped, key=dropped.__getitem__)
         remedy = "Raise --block_size, or pass --chunking split."
@@ -397,20 +391,17 @@ def _dropped(table: CorpusTable, report: Report) -> Iterator[page.Findings]:
 
 
 def _misread(tables: list[CorpusTable], report: Report) -> Iterator[page.Findings]:
-    """Yield the warnings about skipped records, files that are passed over, and conversations that lose a part."""
+    """Yield the warnings about skipped records and about files that are passed over."""
     usable = [table.corpus.token_index.documents // table.entries_per_record for table in tables]
     if (share := report.records_skipped / (report.records_skipped + sum(usable))) > _MUCH_DROPPED:
         reason = max(report.skipped, key=report.skipped.__getitem__)
         yield _warning("skipped", share, f"the records are skipped ({reason}). Check the format and the columns.")
-    for table, records in zip(tables, usable, strict=True):
+    for table in tables:
         for folder, size, taken_size, largest in table.corpus.listing.passed_over:
             if size > taken_size:
                 cause = f"the bytes in {folder} are in files without a known data extension, such as {largest}"
                 remedy = f'To take them, give a pattern such as "{folder.rstrip("/")}/**/*{Path(largest).suffix}".'
                 yield _warning("passed_over", size / (size + taken_size), f"{cause}. {remedy}")
-        for kind, conversations, message in table.warnings() if isinstance(table, ChatTable) else ():
-            if kind != "dropped":  # `_dropped` judges these by their tokens
-                yield {"kind": kind, "share": conversations / records, "message": message}
 
 
 def _badly_mixed(rows: Rows, report: Report, data: DataArguments) -> Iterator[page.Findings]:

@@ -69,7 +69,7 @@ class DataParser(HfArgumentParser):
         return super().add_argument(*flags, **settings)
 
 
-def build_datasets(data: DataArguments, flags: argparse.Namespace, seed: int) -> dict[str, Rows]:
+def build_datasets(data: DataArguments, flags: argparse.Namespace, seed: int, **given: Any) -> dict[str, Rows]:
     """Return the datasets that the flags describe, under the keys "train" and "eval". Either may be missing."""
     data.streaming = False
     options = {name: value for name in ("chat_template", "template_kwargs") if (value := getattr(flags, name))}
@@ -80,7 +80,7 @@ def build_datasets(data: DataArguments, flags: argparse.Namespace, seed: int) ->
         options["max_target_length"] = flags.max_target_length
     tokenizers = [load(name) for name in (flags.tokenizer, flags.target_tokenizer) if name]
     built = data.build(
-        tokenizers[0], target_tokenizer=tokenizers[-1], seed=seed, deduplicate=flags.deduplicate, **options
+        tokenizers[0], target_tokenizer=tokenizers[-1], seed=seed, deduplicate=flags.deduplicate, **options, **given
     )
     return {name: rows for name, rows in zip(("train", "eval"), built, strict=True) if rows is not None}
 

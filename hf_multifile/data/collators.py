@@ -157,8 +157,7 @@ class MaskingCollator(Collator):
             remedy = "Set remove_unused_columns=False, or use MultiFileTrainer."
             raise ValueError(f"The Trainer removed special_tokens_mask, which marks the overlap. {remedy}")
         else:  # the stock Trainer removes what the model does not take
-            marks = [id_ for id_ in (*specials.prefix, *specials.suffix, specials.sep, specials.eos) if id_ is not None]
-            free = (filled == 1) & ~np.isin(ids, marks)
+            free = (filled == 1) & ~np.isin(ids, specials.marks)
         seed = int(torch.randint(1 << 62, ())) if self.seed is None else self.seed
         draws = np.ones((3, *ids.shape))
         for row, size in enumerate(filled.sum(axis=1)):

@@ -10,7 +10,7 @@ from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.folder import cache_root
 from hf_multifile.cache.sample import Take
 from hf_multifile.cache.tokenize import ChatPieceBuilder, PieceBuilder
-from hf_multifile.chat.messages import conversation_shape
+from hf_multifile.chat.columns import conversation_shape
 from hf_multifile.chat.template import ChatTemplate
 from hf_multifile.checks import require, strict
 from hf_multifile.data.collators import CAUSAL_ROWS, MASKED_ROWS, PACKED_ROWS, PAIR_ROWS
@@ -27,6 +27,7 @@ from hf_multifile.options import (
     FormatName,
     OnBad,
     PairOptions,
+    Parts,
     Patterns,
     Reader,
     ReadOptions,
@@ -39,7 +40,7 @@ from hf_multifile.options import (
 )
 from hf_multifile.reading.glob import DataFiles, list_files
 from hf_multifile.reading.reader import PartReader, RecordShape
-from hf_multifile.tokens.tokenizer import load
+from hf_multifile.tokens.tokenizer import languages_of, load
 
 logger = logging.getLogger(__name__)
 
@@ -106,9 +107,9 @@ class MultiFileDataset(Rows):
         super().__init__(TextTable(corpus, MASKED_ROWS if rows.mlm else unmasked, block_size, rows))
         self.block_size = block_size
         if rows.add_eos and not rows.mlm and tokenizers[0].eos_token_id is None and not corpus.input_specials.suffix:
-            logger.warning(
-                "add_eos has no EOS to add, and the tokenizer puts nothing after a text, so no token marks where a "
-                "document ends. Set tokenizer.eos_token, or pass add_eos=False."
+            raise ValueError(
+                "add_eos has no EOS to add, and the tokenizer puts nothing after a text, so no token would mark where "
+                "a document ends. Set tokenizer.eos_token, or pass add_eos=False."
             )
 
     @strict
@@ -145,7 +146,7 @@ class MultiFilePairDataset(Rows):
         target_tokenizer: Any = None,
         columns: Columns | None = None,
         source_prefix: str | None = "",
-        too_long: TooLong = "drop",
+        too_long: TooLong = "error",
         min_tokens: int | float = 1,
         sample_by: SampleBy | None = None,
         text_column: str = "text",
@@ -182,6 +183,12 @@ class MultiFilePairDataset(Rows):
         corpus = Corpus(files, tokenizers, part_reader, cache, partial(PieceBuilder, prefix=pairs.source_prefix))
         super().__init__(PairTable(corpus, PAIR_ROWS, limits, pairs))
         self.max_length, self.max_target_length = limits
+        if language := languages_of(source).get("src_lang"):  # such a tokenizer takes English for one that is not set
+            own = languages_of(tokenizers[1])
+            logger.warning(
+                f"The inputs are marked as {language}, and the targets as {own.get('tgt_lang', own.get('src_lang'))}. "
+                "If they are in other languages, set the tokenizer's src_lang and tgt_lang."
+            )
 
 
 @describes(ChatOptions, ReadOptions, CacheOptions)
@@ -190,7 +197,7 @@ class MultiFileChatDataset(Rows):
 
     A record has `messages`, ShareGPT's `conversations`, `instruction` and `output`, or `prompt` and `completion`. What
     is scored is what the model must write at inference, through the token that ends its turn. Any template will do.
-    A conversation is left out, with a warning, if the template does not print one of its turns, tool calls or results.
+    A conversation of which a part would be lost, as when the template does not print its tool calls, is a bad record.
 
     Args:
         data_files: as for `MultiFileDataset`.
@@ -207,7 +214,8 @@ class MultiFileChatDataset(Rows):
         *,
         train_on: TrainOn = "assistant",
         chunking: Literal["pack"] | None = None,
-        too_long: TooLong = "drop",
+        too_long: TooLong = "error",
+        ignore_parts: Parts | None = None,
         columns: Columns | None = None,
         chat_template: str | os.PathLike | None = None,
         template_kwargs: Mapping | str | None = None,
@@ -236,9 +244,9 @@ class MultiFileChatDataset(Rows):
         tokenizer = load(tokenizer)
         assert not isinstance(chat.template_kwargs, str)
         template = ChatTemplate(tokenizer, chat_template, chat.template_kwargs)
-        new_builder = partial(ChatPieceBuilder, template=template, train_on=train_on)
+        new_builder = partial(ChatPieceBuilder, template=template, train_on=train_on, ignored=chat.ignore_parts or ())
         files = list_files(data_files, None, reading, cache_root(cache.token_cache_dir))
         corpus = Corpus(files, [tokenizer], PartReader(reading, conversation_shape(chat.columns)), cache, new_builder)
         kind = PACKED_ROWS if chat.chunking == "pack" else CAUSAL_ROWS
-        super().__init__(ChatTable(corpus, kind, max_length, chat, template.as_written))
+        super().__init__(ChatTable(corpus, kind, max_length, chat, template))
         self.max_length = max_length

@@ -31,6 +31,7 @@ class DocumentSpecials(NamedTuple):
     suffix: tuple[int, ...] = ()
     merge_eos: bool = False  # the suffix is EOS, and a document that ends in EOS already goes without
     merge_bos: bool = False  # the same for the prefix and a document's start
+    unwrap: tuple[int | None, int | None] | None = None  # these ids are left out at a document's start and end
 
 
 class Sizes(NamedTuple):
@@ -55,6 +56,7 @@ class Layout:
         self.run_offsets = [0]
         self._run_documents = [0]  # how many documents begin before each run
         self.tokens = 0  # the own tokens of the documents in the layout
+        self.unwrapped = 0  # those that `specials.unwrap` leaves out
         self._short: set[int] = set()  # runs that are fragments of a document that is left out
         self._mapped: dict[int, _MappedRun] = {}
         self.extend()
@@ -84,15 +86,18 @@ class Layout:
                     stop, tokens = stop + 1, tokens + runs[stop].tokens
                 self._short.update(range(index, stop) if tokens < self.min_tokens else ())
             begun = run.entries - run.continued
+            is_plain = self._bos is None and not self.mask and not specials.unwrap
             if index in self._short:
                 own = width = begun = 0
-            elif (self.min_tokens <= 1 or run.continued or run.open) and self._bos is None and not self.mask:
+            elif (self.min_tokens <= 1 or run.continued or run.open) and is_plain:
                 # The run's counts are enough, so its piece is not opened.
                 suffixes = run.entries * len(specials.suffix) - run.eos * specials.merge_eos
                 own = run.tokens
                 width = own + begun * len(specials.prefix) + suffixes * (not run.open)
             else:
-                sizes, widths, _ = self._measure(index, self.token_index.open(run))
+                sizes, widths, _ = self._measure(index, piece := self.token_index.open(run))
+                if specials.unwrap:
+                    self.unwrapped += int((self.token_index.sizes(run, piece) - sizes)[widths > 0].sum())
                 own, width = int(sizes.sum()), int(widths.sum())
                 begun = 0 if run.continued else int(np.count_nonzero(widths))
             self.tokens += own
@@ -101,12 +106,12 @@ class Layout:
 
     def sizes_in_blocks(self) -> Iterator[Sizes]:
         """Yield the sizes of all documents that are not left out, a block at a time."""
-        fragments = []
+        fragments, may_lack = [], self._has_gaps or self.specials.unwrap
         for index, run in enumerate(self.token_index.runs):
             fragments.append(self._measure(index, self.token_index.open(run)))
             if not run.open:
                 whole = Sizes(*np.sum(fragments, axis=0)) if run.continued else fragments[0]
-                kept = Sizes(*(each[whole.widths > 0] for each in whole)) if self._has_gaps else whole
+                kept = Sizes(*(each[whole.widths > 0] for each in whole)) if may_lack else whole
                 yield from (Sizes(*(each[block] for each in kept)) for block in blocks(len(kept.tokens)))
                 fragments = []
 
@@ -190,7 +195,7 @@ class Layout:
 
     def _fill_short(self, ids: np.ndarray, added: np.ndarray | None, groups: list[_ShortEntries]) -> None:
         """Put the special tokens around the short entries of all spans at once, and copy out what each span wants."""
-        (prefix, suffix, merge_eos, _), bos = self.specials, self._bos
+        (prefix, suffix, merge_eos, *_), bos = self.specials, self._bos
         own = np.concatenate([group.tokens for group in groups], dtype=np.uint32)
         sizes = np.concatenate([group.sizes for group in groups], dtype=np.int64)
         own_stops, widths = sizes.cumsum(), sizes + len(prefix + suffix)
@@ -222,6 +227,8 @@ class Layout:
         """Return the sizes of the entries of run `index`, which lies in `piece`."""
         run, specials = self.token_index.runs[index], self.specials
         sizes = self.token_index.sizes(run, piece)
+        if specials.unwrap:
+            sizes = sizes - np.sum(piece.own_wrapping(run, *specials.unwrap), axis=0)
         prefixes = np.full(len(sizes), 0 if run.continued else len(specials.prefix), np.uint8)
         if self._bos is not None:
             prefixes[piece.first_tokens(run) == self._bos] = 0
@@ -229,7 +236,8 @@ class Layout:
         if specials.merge_eos and run.eos and not run.open:
             at = np.searchsorted(piece.eos_entries, run.first)
             widths[piece.eos_entries[at : at + run.eos] - run.first] -= 1
-        kept = index not in self._short if run.continued or run.open else sizes >= self.min_tokens
+        least = max(self.min_tokens, bool(specials.unwrap))
+        kept = index not in self._short if run.continued or run.open else sizes >= least
         kept = kept & self.mask.of_run(self.token_index, index) if self.mask else kept
         return Sizes(sizes * kept, widths * kept, prefixes * kept)
 
@@ -238,8 +246,14 @@ class Layout:
         run, specials = self.token_index.runs[index], self.specials
         piece = self.token_index.open(run)
         starts = piece.starts[run.first : run.first + run.entries + 1].data
-        gapped = None
-        if not self._has_gaps and run.entries > 64 and self._bos is None:
+        gapped, ranges = None, 1
+        if specials.unwrap and np.any(wrapping := piece.own_wrapping(run, *specials.unwrap)):
+            # Each entry is read as three, of which the outer two are left out.
+            (opens, closes), bounds, ranges = wrapping, np.asarray(starts), 3
+            starts = np.append(np.stack([bounds[:-1], bounds[:-1] + opens, bounds[1:] - closes], 1), bounds[-1:]).data
+            gapped = np.append(0, np.cumsum(np.outer(self._measure(index, piece).widths, [0, 1, 0])))
+            offset: Any = gapped.item
+        elif not self._has_gaps and run.entries > 64 and self._bos is None:
             eos_entries = piece.eos_entries.data if specials.merge_eos and run.eos else ()
             offset = _computed_offset(starts, eos_entries, run.first, len(specials.prefix + specials.suffix))
         else:
@@ -249,7 +263,7 @@ class Layout:
         if len(self._mapped) >= _MAX_MAPS:
             self._mapped.pop(next(iter(self._mapped)), None)
         around = () if run.continued else specials.prefix, specials.suffix
-        mapped = self._mapped[index] = _MappedRun(piece.tokens, starts, offset, gapped, *around, self._bos)
+        mapped = self._mapped[index] = _MappedRun(piece.tokens, starts, offset, gapped, *around, self._bos, ranges)
         return mapped
 
 
@@ -274,6 +288,7 @@ class _MappedRun:
     prefix: tuple[int, ...]
     suffix: tuple[int, ...]  # an entry has it if its width leaves room
     bos: int | None  # an entry that starts with it goes without the prefix
+    ranges: int  # of `starts` for each stored entry
 
     def __post_init__(self) -> None:
         self.width = self.offset(len(self.starts) - 1)
@@ -288,7 +303,7 @@ class _MappedRun:
             begin, end = self.offset(entry), self.offset(entry + 1)
             if end > begin:
                 before = min(max(start - self._body(entry, begin), 0), self.starts[entry + 1] - self.starts[entry])
-                yield entry, before, min(end, stop) - max(begin, start)
+                yield entry // self.ranges, before, min(end, stop) - max(begin, start)
 
     def fill(
         self, ids: np.ndarray, added: np.ndarray | None, shift: int, start: int, stop: int

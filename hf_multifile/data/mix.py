@@ -18,6 +18,7 @@ from hf_multifile.data.arrays import blocks, joined, narrow_type, numbers_in, wh
 from hf_multifile.data.collators import MASKED_ROWS, PAIR_ROWS, Items, interleaved
 from hf_multifile.data.duplicates import deduplicate, describe_shared_rows
 from hf_multifile.data.lines import Portion
+from hf_multifile.data.record_rows import ChatTable
 from hf_multifile.data.report import FileCounts
 from hf_multifile.data.rows import Rows, is_customized, narrow_lengths, table_of, tables_against, with_table
 from hf_multifile.data.split import FirstRows, RowSplit, Selection
@@ -137,6 +138,7 @@ def mix(
         if table_of(dataset).has_phases:
             raise ValueError("A mix with phases cannot be a source of another mix. Put all sources into one mix.")
     _require_one_kind(names, sources)
+    _require_one_template(names, sources)
     return Mix(MixTable(names, sources, [_phase(weights, total_tokens, names)], seed))
 
 
@@ -150,6 +152,33 @@ def _require_one_kind(names: list[str], sources: list[Rows]) -> None:
             )
             kinds = f"source {name} has the kind {kind.name!r} and source {names[0]} has {first.name!r}"
             raise ValueError(printable(f"A mix needs one kind of row for its one collator, but {kinds}. {remedy}"))
+
+
+def _require_one_template(names: list[str], sources: list[Rows]) -> None:
+    owners = {
+        tuple(table.template.as_written): name
+        for name, source in zip(names, sources, strict=True)
+        for table in whole_tables(table_of(source))
+        if isinstance(table, ChatTable) and table.template.as_written
+    }
+    if len(owners) > 1:
+        first, second, *_ = owners.values()
+        raise ValueError(
+            printable(
+                f"Sources {first} and {second} have different chat templates, but a model is saved and prompted with "
+                "one. Give all conversations the same chat_template."
+            )
+        )
+
+
+def whole_tables(table: RowTable) -> list[CorpusTable]:
+    """List the tables of the corpora from which a table takes rows, without reading any."""
+    if isinstance(table, Selection):
+        return whole_tables(table.base)
+    if isinstance(table, MixTable):
+        return [each for at in table.used for each in whole_tables(table_of(table.sources[at]))]
+    assert isinstance(table, CorpusTable)
+    return [table]
 
 
 class Phase(NamedTuple):

@@ -1,6 +1,7 @@
 """Checks that a model can learn from a dataset's rows."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from hf_multifile.compat import uncompiled
 
 Batch = Mapping[str, Any]
 
+_TASKS = ("SEQUENCE_CLASSIFICATION", "TOKEN_CLASSIFICATION", "QUESTION_ANSWERING", "MULTIPLE_CHOICE")
 _UNPACK = 'Leave out chunking="pack".'  # this suits text and conversations alike
 
 
@@ -35,6 +37,8 @@ def kinds_of(model: Any) -> list[ModelKind]:
 
     model = bare(model)
     names = {kind.__name__ for kind in type(model).__mro__}
+    if is_classifier(model):  # it may be an encoder-decoder too
+        return []
     is_of = {
         SEQ2SEQ: getattr(getattr(model, "config", None), "is_encoder_decoder", False),
         MASKED: not names.isdisjoint(modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.values()),
@@ -43,11 +47,30 @@ def kinds_of(model: Any) -> list[ModelKind]:
     return [kind for kind, holds in is_of.items() if holds]
 
 
+def is_classifier(model: Any) -> bool:
+    """Tell whether transformers lists the model as one that picks a class or a span, and predicts no tokens."""
+    from transformers.models.auto import modeling_auto
+
+    names = {kind.__name__ for kind in type(bare(model)).__mro__}
+    return any(
+        names.intersection(getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES").values()) for task in _TASKS
+    )
+
+
+def refuse_classifier(model: Any) -> None:
+    if is_classifier(model):
+        raise ValueError(
+            f"{type(bare(model)).__name__} is a classifier, but these rows have no class labels: their labels are "
+            "tokens. Load a language model, as with AutoModelForCausalLM, or give the trainer a datasets.Dataset "
+            "that has your labels."
+        )
+
+
 def require_kind(model: Any, wanted: ModelKind) -> None:
     """Raise if the model is known to be of another kind than `wanted`, or to see the tokens that it predicts."""
     from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-    model = bare(model)
+    refuse_classifier(model := bare(model))
     kinds, name = kinds_of(model), type(model).__name__
     if kinds and wanted not in kinds:
         raise ValueError(
@@ -62,6 +85,34 @@ def require_kind(model: Any, wanted: ModelKind) -> None:
         )
 
 
+def positions_of(model: Any) -> int | None:
+    """Return the longest row that the model is made for, or None if it states no limit."""
+    config = getattr(model, "config", None)
+    config = getattr(config, "text_config", config)
+    stated = getattr(config, "max_position_embeddings", None)
+    if not isinstance(stated, int) or stated <= 0:
+        return None
+    rope = getattr(config, "rope_scaling", None) or {}
+    if rope.get("factor"):  # some configs state the number before it is stretched, and some after
+        return max(stated, int(rope["factor"] * (rope.get("original_max_position_embeddings") or stated)))
+    for name, module in model.named_modules():
+        if name.endswith(".position_embeddings") and getattr(module, "padding_idx", None) is not None:
+            return stated - module.padding_idx - 1  # RoBERTa counts from behind its pad id
+    return stated
+
+
+def positions_of_config(config: Any) -> int | None:
+    """Return the number of positions that a config states, less those that its model cannot use."""
+    from transformers import AutoModel
+    from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+    stated = getattr(config, "max_position_embeddings", None)
+    if not stated or getattr(config, "model_type", None) not in MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return stated
+    with torch.device("meta"):  # only the modules show it, and on this device they take no memory
+        return min(stated, positions_of(AutoModel.from_config(copy.deepcopy(config))) or stated)
+
+
 def require_separate_documents(model: Any, collate: Callable[[Any], Batch]) -> None:
     """Raise unless a packed document gets the logits that it gets alone. It runs the model, so no list goes stale."""
 
@@ -73,7 +124,8 @@ def require_separate_documents(model: Any, collate: Callable[[Any], Batch]) -> N
         ids, positions = torch.tensor(document + neighbour + document), torch.arange(9) % 3
         return {"input_ids": ids, "labels": ids.masked_fill(positions == 0, -100), "position_ids": positions}
 
-    name, device = type(model).__name__, next(model.parameters()).device
+    # An offloaded weight has no device. Its hook moves the inputs to where it runs.
+    name, device = type(model).__name__, next((each.device for each in model.parameters() if not each.is_meta), "cpu")
     document, neighbours = [5, 6, 7], [[8, 9, 10], [11, 4, 12]]
     # Both batches hold the same tokens in the same shape, so they round alike, also where int8 goes by the whole batch.
     batch, swapped = (collate(list(map(around, order))) for order in (neighbours, neighbours[::-1]))

@@ -6,7 +6,6 @@ Each record has two entries in the token cache: a pair's input and target, or a 
 import abc
 import copy
 import logging
-from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -17,8 +16,8 @@ import torch
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.format import Run
 from hf_multifile.cache.index import TokenIndex
-from hf_multifile.chat.masks import LEFT_OPEN, QUOTES
-from hf_multifile.chat.messages import KEY_KINDS, LEFT_OUT, Finding
+from hf_multifile.chat.masks import QUOTES, UNWRAPPED
+from hf_multifile.chat.template import ChatTemplate
 from hf_multifile.checks import require
 from hf_multifile.data.arrays import count_up, ranges_of
 from hf_multifile.data.collators import PACKED_ROWS, Item, Items, RowKind
@@ -26,33 +25,11 @@ from hf_multifile.data.layout import DocumentSpecials, Layout
 from hf_multifile.data.lines import Portion
 from hf_multifile.data.packing import best_fit
 from hf_multifile.data.table import CorpusTable, RowTable
-from hf_multifile.errors import BadRecordError, printable
+from hf_multifile.errors import BadRecordError
 from hf_multifile.options import ChatOptions
 
 logger = logging.getLogger(__name__)
-
-# The report gives these reasons for dropping conversations.
-_UNPRINTED, _TOO_LONG = "that the template does not print whole", "over max_length"
-_TRUNCATED, _UNSCORED = "truncated before any answer", "with nothing to score"
-_CAUSES = {  # each goes on from a number of conversations, and has a remedy
-    _TOO_LONG: ("are over {limit}", 'Raise max_length, or pass too_long="truncate".'),
-    _TRUNCATED: ("lose every answer by truncation to {limit}", "Raise max_length."),
-    _UNSCORED: ("have nothing to score", 'An answer is a message of the role "assistant".'),
-}
-_STAYS = "are trained on without {names}, which the template does not print. Pass a chat_template= that does."
-_FINDINGS = {  # by kind; each goes on from "3 conversation(s)"
-    LEFT_OUT: "are left out, since the template does not print {names}. Pass a chat_template= that does.",
-    "system": _STAYS,
-    "tools": _STAYS,
-    "reasoning": _STAYS,
-    "earlier_reasoning": "have reasoning in earlier turns, which the template drops. Many templates mean to, since the "
-    "model does not see it at inference either. To train on it, end a conversation at each such turn.",
-    "label": "have {names}, which is not used, so answers that are labelled bad are trained on too. Keep the good "
-    'ones with filters=, as in filters="label==true".',
-    "preference": "have {names}, as preference data does. That is not used: only the turns outside it are trained on.",
-    "media": "have {names}, which is not used: only their text is trained on.",
-    "ignored": "have {names}, which is not used where it stands. Write what it means into the messages themselves.",
-}
+_NO_TARGET = "Give every file two columns. If something other than a tab separates them, pass it as delimiter=."
 
 
 class RecordTable(CorpusTable):
@@ -63,6 +40,7 @@ class RecordTable(CorpusTable):
     noun: ClassVar[str]  # what a record is called in the report
     columns: ClassVar[tuple[str, ...]]  # the names of a record's texts
     only_records: np.ndarray | None = None
+    is_evaluated = False  # then it drops nothing
 
     @property
     @abc.abstractmethod
@@ -72,7 +50,7 @@ class RecordTable(CorpusTable):
     @property
     @abc.abstractmethod
     def _specials(self) -> np.ndarray:
-        """Return how many special tokens are added to each column."""
+        """Return how many special tokens are added to each text, in the shape of `_sizes`."""
 
     @property
     @abc.abstractmethod
@@ -101,17 +79,18 @@ class RecordTable(CorpusTable):
 
     def portions(self, row: int) -> list[Portion]:
         records = self.records(np.array([row]))
-        lengths = (np.minimum(self._sizes[records], self._room) + self._specials)[:, -1].tolist()
+        lengths = self._lengths(records)[:, -1].tolist()
         sized = zip(records.tolist(), lengths, strict=True)
         return [Portion(self.corpus, 2 * at, 0, length, entries_per_record=2) for at, length in sized]
 
     def counts(self, rows: np.ndarray | None) -> dict[str, Any]:
-        sizes = self._sizes[self.records(rows)]
-        served = int(np.minimum(sizes, self._room).sum())
+        records = self.records(rows)
+        sizes, added = self._sizes[records], int(self._specials[records].sum())
+        served = int(self._lengths(records).sum()) - added
         return {
             "documents": int(self._in_split.sum()) if rows is None else len(sizes),
             "tokens_served": served,
-            "tokens_added": len(sizes) * int(self._specials.sum()),
+            "tokens_added": added,
             "tokens_repeated": 0,
             "dropped": {"truncated": int(sizes.sum()) - served},
         }
@@ -126,13 +105,56 @@ class RecordTable(CorpusTable):
         return {f"in {mask.sum():,} {self.noun}(s) {reason}": self._sizes[mask].sum() for reason, mask in reasons}
 
     def document_lengths(self) -> dict[str, tuple[int, Iterator[np.ndarray]]]:
-        columns = zip(self.columns, self.limits, (self._sizes[self._in_split] + self._specials).T, strict=False)
+        columns = zip(self.columns, self.limits, (self._sizes + self._specials)[self._in_split].T, strict=False)
         return {name: (limit, iter([lengths])) for name, limit, lengths in columns}
 
+    def for_evaluation(self) -> RowTable:
+        drops_nothing = self.options.too_long == "error" and getattr(self.options, "min_tokens", 1) <= 1
+        return self if drops_nothing or self.is_evaluated else self._evaluated
+
     @cached_property
-    def _room(self) -> np.ndarray:
-        """Return how many of a record's own tokens fit into each column."""
-        return np.array(self.limits[: len(self._specials)]) - self._specials
+    def _evaluated(self) -> "RecordTable":
+        table = self.keeping_all()
+        assert isinstance(table, RecordTable)
+        table.is_evaluated = True
+        if cut := int(table._are_over(table._in_split).sum()):
+            logger.warning(
+                f"Evaluation truncates {cut:,} {self.noun}(s) to {self.limit_text()}, and drops none. "
+                "The predictions have a row for each of them."
+            )
+        return table
+
+    def too_long_error(self) -> tuple[float, BadRecordError] | None:
+        """Return the share of the records that are over the limit, and an error that names the longest, or None."""
+        candidates = self._in_split & ~self._are_short()
+        if not (count := int((is_over := self._are_over(candidates)).sum())):
+            return None
+        excess = (self._sizes + self._specials - self._limits) * is_over[:, None]
+        record, column = map(int, np.unravel_index(excess.argmax(), excess.shape))
+        share, needed = count / candidates.sum(), (self._limits + excess.max(axis=0).clip(0)).tolist()
+        cause = (
+            f"the {self.columns[column]} has {needed[column]:,} tokens. It is the longest of {count:,} {self.noun}(s) "
+            f"over {self.limit_text()}, which are {share:.1%} of all"
+        )
+        is_one_limit = self.limits[0] == self.limits[-1]
+        fits = f"max_length={max(needed) if is_one_limit else needed[0]}"
+        fits += "" if is_one_limit or len(needed) == 1 else f" and max_target_length={needed[1]}"
+        remedy = f'Pass {fits} to keep them whole, too_long="truncate" to keep their start, or too_long="drop".'
+        return float(share), BadRecordError(*self.corpus.token_index.locate(2 * record), cause, remedy)
+
+    @property
+    def _limits(self) -> np.ndarray:
+        return np.array(self.limits[: self._sizes.shape[1]])
+
+    def _lengths(self, records: np.ndarray) -> np.ndarray:
+        """Return the length that each text of these records has in its row."""
+        return np.minimum(self._sizes[records] + self._specials[records], self._limits)
+
+    def _are_over(self, candidates: np.ndarray) -> np.ndarray:
+        return (self._sizes + self._specials > self._limits).any(axis=1) & candidates
+
+    def _are_short(self) -> np.ndarray:
+        return (self._sizes < getattr(self.options, "min_tokens", 0)).any(axis=1) & self._in_split
 
     @cached_property
     def _kept(self) -> np.ndarray:
@@ -143,16 +165,9 @@ class RecordTable(CorpusTable):
 
     def _too_long(self, candidates: np.ndarray) -> np.ndarray:
         """Return a mask of the candidates that are dropped for being too long, or raise with `too_long="error"`."""
-        is_over = self._sizes > self._room
-        long = is_over.any(axis=1) & candidates
-        if self.options.too_long == "error" and long.any():
-            record = int(long.argmax())
-            column = int(is_over[record].argmax())
-            length = self._sizes[record, column] + self._specials[column]
-            cause = f"the {self.columns[column]} has {length:,} tokens, over {self.limit_text()}"
-            remedy = 'Raise max_length, or pass too_long="drop" or "truncate".'
-            raise BadRecordError(*self.corpus.token_index.locate(2 * record), cause, remedy)
-        return long & (self.options.too_long == "drop")
+        if self.options.too_long == "error" and (found := self.too_long_error()):
+            raise found[1]
+        return self._are_over(candidates) & (self.options.too_long == "drop")
 
 
 class PairTable(RecordTable):
@@ -166,16 +181,18 @@ class PairTable(RecordTable):
         return len(self._kept)
 
     def lengths(self, rows: np.ndarray | None) -> np.ndarray:
-        return (np.minimum(self._sizes[self.records(rows)], self._room) + self._specials).max(axis=1)
+        return self._lengths(self.records(rows)).max(axis=1)
 
     def items(self, rows: list[int]) -> Items:
         items: list[Item] = [{} for _ in rows]
         offsets = self._layout.documents.offsets
-        for column, room in enumerate(self._room.tolist()):
+        for column, limit in enumerate(self._limits.tolist()):
             specials = self.corpus.specials[column]
+            room = limit - len(specials.prefix + specials.suffix)
             for item, row in zip(items, rows, strict=True):
                 entry = 2 * self._kept.item(row) + column
                 start, stop = offsets[entry : entry + 2].tolist()
+                start, stop = start + self._own_wrapping.item(0, entry), stop - self._own_wrapping.item(1, entry)
                 ids = self._layout.read(start, min(stop, start + room))
                 wrapped = np.concatenate([specials.prefix, ids, specials.suffix]).astype(np.int64)
                 item["labels" if column else "input_ids"] = torch.from_numpy(wrapped)
@@ -187,15 +204,24 @@ class PairTable(RecordTable):
         identity = self.corpus.token_index.checksum, wraps, int(lengths.max(initial=0)), int(lengths.sum())
         return identity if self.limits[0] == self.limits[1] else (*identity, self.limits)
 
-    def for_evaluation(self) -> RowTable:
-        dropped = self._in_split.sum() - self.size
-        if not dropped:
-            return self
-        logger.warning(
-            f"Evaluation keeps the {dropped:,} pair(s) that this dataset drops for their length, "
-            f"truncated to {self.limit_text()}. Its predictions have a row for each of them too."
-        )
-        return self.keeping_all()
+    def require_targets(self) -> None:
+        """Raise if the files hold inputs alone, which serve only for predicting."""
+        if self._sizes.shape[1] == 1:
+            remedy = 'If something other than a tab separates the two texts, pass it, as in delimiter=";". Or name '
+            remedy += "the targets with columns= or target_files=."
+            raise BadRecordError(*self.corpus.token_index.locate(0), "it has an input, but no target", remedy)
+
+    @cached_property
+    def _own_wrapping(self) -> np.ndarray:
+        """Tell, in two rows, which entries have the special token before or after them already."""
+        index, found = self._layout.token_index, []
+        for run in index.runs:
+            piece, own = index.open(run), np.empty((2, run.entries), bool)
+            for column, specials in enumerate(self.corpus.specials):
+                ids = next(reversed(specials.prefix), None), next(iter(specials.suffix), None)
+                own[:, column::2] = np.array(piece.own_wrapping(run, *ids))[:, column::2]
+            found.append(own)
+        return np.concatenate(found, axis=1)
 
     @cached_property
     def _sizes(self) -> np.ndarray:
@@ -204,7 +230,7 @@ class PairTable(RecordTable):
             return sizes[:, :1]
         if not sizes[:, 1].all():
             where = self.corpus.token_index.locate(2 * int(sizes[:, 1].argmin()))
-            raise BadRecordError(*where, "it has no target, while other files have", "Give every file two columns.")
+            raise BadRecordError(*where, "it has no target, while other files have", _NO_TARGET)
         return sizes
 
     @cached_property
@@ -214,11 +240,11 @@ class PairTable(RecordTable):
         names = "max_length", "max_length" if self.limits[0] == self.limits[1] else "max_target_length"
         for name, limit, count in zip(names, self.limits, counts, strict=False):
             require(limit > count, name, f"over the {count} special tokens", limit)
-        return np.array(counts)
+        return np.array(counts, np.int8) - self._own_wrapping.sum(axis=0, dtype=np.int8).reshape(-1, 2)[:, :columns]
 
     @cached_property
     def _dropped(self) -> dict[str, np.ndarray]:
-        short = (self._sizes < self.options.min_tokens).any(axis=1) & self._in_split
+        short = self._are_short()
         long = self._too_long(self._in_split & ~short)
         if short.sum() + long.sum() == self._in_split.sum():
             raise ValueError(
@@ -234,15 +260,6 @@ class _Conversations(NamedTuple):
     tokens: np.ndarray
     scored: np.ndarray  # the tokens that count in the loss, within `max_length`
     flags: np.ndarray
-    has_answer: np.ndarray  # whether it has a scored range, even if only beyond `max_length`
-
-
-class ChatWarning(NamedTuple):
-    """Describes conversations that are dropped, or are not trained on quite as they are written."""
-
-    kind: str
-    conversations: int
-    message: str
 
 
 class ChatTable(RecordTable):
@@ -251,12 +268,12 @@ class ChatTable(RecordTable):
     has_masks = True
     noun = "conversation"
     columns = ("conversation",)
-    _specials = np.zeros(1, np.int32)  # the template has added them
-    _warned_for: list | None = None  # the `selection_keys` at the last warning, so that a copy does not repeat it
 
-    def __init__(self, corpus: Corpus, kind: RowKind, max_length: int, options: ChatOptions, texts: list[str]) -> None:
+    def __init__(
+        self, corpus: Corpus, kind: RowKind, max_length: int, options: ChatOptions, template: ChatTemplate
+    ) -> None:
         super().__init__(corpus, kind, (max_length,), options)
-        self.template_texts = texts  # for conversations without tools, and with; empty if there is no template
+        self.template = template
 
     @cached_property
     def size(self) -> int:
@@ -280,42 +297,19 @@ class ChatTable(RecordTable):
     def identity(self, rows: np.ndarray | None) -> Any:
         return "chat", self.corpus.token_index.checksum, self.longest, len(self._kept)
 
+    @property
+    def uses_template(self) -> bool:
+        """Tell whether some record is a conversation, and not two strings of a prompt and a completion."""
+        return not (self._conversations.flags & UNWRAPPED).all()
+
     def unused_keys(self) -> list[str]:
         """List the keys that some record has, and that no row takes anything from."""
-        return sorted(name for kind in KEY_KINDS for name in self._having(kind, self._in_split)[1])
-
-    def warnings(self) -> list[ChatWarning]:
-        """Return a warning for each way in which conversations are dropped, or lose a part."""
-        is_kept = self._in_split & ~np.logical_or.reduce(list(self._losses.values()))
-        found = self._warnings_of_findings(is_kept)
-        if dropped := int(sum(self._losses[reason].sum() for reason in _CAUSES)):
-            causes, remedies = self._causes()
-            message = f"Of {self._in_split.sum():,} conversations, {causes}. They are dropped. {remedies}"
-            found.append(ChatWarning("dropped", dropped, message))
-        if left_open := int(np.count_nonzero(self._conversations.flags[is_kept] & LEFT_OPEN)):
-            message = (
-                f"The template leaves the last turn of {left_open:,} conversation(s) open. It is scored to its end, so "
-                "the model does not learn from it to stop."
-            )
-            found.append(ChatWarning("left_open", left_open, message))
-        return found
-
-    def _warnings_of_findings(self, is_kept: np.ndarray) -> list[ChatWarning]:
-        found = []
-        for kind, template in _FINDINGS.items():
-            mask, names = self._having(kind, self._in_split if kind in (LEFT_OUT, *KEY_KINDS) else is_kept)
-            if count := int(mask.sum()):
-                file, line = self.corpus.token_index.locate(2 * int(mask.argmax()))
-                listed = " or ".join(f'the key "{name}"' if kind in KEY_KINDS else name for name in names[:8])
-                message = f"{count:,} conversation(s) {template.format(names=listed)} The first is {file}, line {line}."
-                found.append(ChatWarning(kind, count, printable(message)))
-        return found
-
-    def _causes(self) -> tuple[str, str]:
-        """Say how many conversations are dropped for their length or for want of an answer, and what helps."""
-        counts = {reason: count for reason in _CAUSES if (count := self._losses[reason].sum())}
-        causes = " and ".join(f"{count:,} {_CAUSES[reason][0]}" for reason, count in counts.items())
-        return causes.format(limit=self.limit_text()), " ".join(_CAUSES[reason][1] for reason in counts)
+        index, names = self._layout.token_index, set[str]()
+        for run in index.runs:
+            for findings, records in index.open(run).meta().findings:
+                if any(run.first <= 2 * record < run.first + run.entries for record in records):
+                    names.update(name for _, name in findings)
+        return sorted(names)
 
     def _item(self, row: int) -> Item:
         records, bounds = self._rows
@@ -347,48 +341,25 @@ class ChatTable(RecordTable):
     def _sizes(self) -> np.ndarray:
         return self._conversations.tokens[:, None]
 
-    @cached_property
-    def _findings(self) -> dict[Finding, list[np.ndarray]]:
-        """Return, for each finding, the numbers of the conversations of the whole corpus that have it, in blocks."""
-        token_index, found = self._layout.token_index, defaultdict(list)
-        for run, start in zip(token_index.runs, token_index.run_starts, strict=False):
-            for findings, in_piece in token_index.open(run).meta().findings:
-                in_run = np.array(in_piece) - run.first // 2
-                numbers = in_run[(in_run >= 0) & (in_run < run.entries // 2)] + start // 2
-                for finding in findings:
-                    found[Finding(*finding)].append(numbers)
-        return found
-
-    def _having(self, kind: str, among: np.ndarray) -> tuple[np.ndarray, list[str]]:
-        """Return a mask of those conversations `among` these that have a finding of this kind, and its names."""
-        mask, names = np.zeros_like(among), []
-        for finding, blocks in self._findings.items():
-            if finding.kind == kind and among[numbers := np.concatenate(blocks)].any():
-                mask[numbers] = True
-                names.append(finding.name)
-        return mask & among, sorted(names)
-
-    @cached_property
-    def _losses(self) -> dict[str, np.ndarray]:
-        """Return a mask of the dropped conversations for each reason. The first reason that applies counts."""
-        left_out, _ = self._having(LEFT_OUT, self._in_split)
-        long = self._too_long(self._in_split & ~left_out)
-        unscored = (self._conversations.scored == 0) & self._in_split & ~left_out & ~long
-        truncated = unscored & self._conversations.has_answer & (self._conversations.tokens > self.longest)
-        return {_UNPRINTED: left_out, _TOO_LONG: long, _TRUNCATED: truncated, _UNSCORED: unscored & ~truncated}
+    @property
+    def _specials(self) -> np.ndarray:
+        return np.broadcast_to(np.int8(0), self._sizes.shape)  # the template has added them
 
     @cached_property
     def _dropped(self) -> dict[str, np.ndarray]:
-        if sum(mask.sum() for mask in self._losses.values()) == self._in_split.sum():
-            causes, remedies = self._causes()
-            first = f"No conversation is left: {causes}. {remedies}" if causes else "No conversation is left."
-            others = self._warnings_of_findings(is_kept=np.zeros_like(self._in_split))
-            raise ValueError(" ".join([first, *(each.message for each in others)]))
-        if self._warned_for != (keys := self.selection_keys()):
-            self._warned_for = keys
-            for warning in self.warnings():
-                logger.warning(warning.message)
-        return self._losses
+        long = self._too_long(self._in_split)
+        unscored = (self._conversations.scored == 0) & self._in_split & ~long & (not self.is_evaluated)
+        if long.sum() + unscored.sum() == self._in_split.sum():
+            cause = "are over" if long.any() else "lose every answer by truncation to"
+            raise ValueError(
+                f"No conversation is left: all {self._in_split.sum():,} {cause} {self.limit_text()}. Raise max_length."
+            )
+        if unscored.any():  # whoever asked for truncation does not expect this
+            logger.warning(
+                f"{unscored.sum():,} of {self._in_split.sum():,} conversations lose every answer by truncation to "
+                f"{self.limit_text()}, and are dropped. Raise max_length to keep them."
+            )
+        return {"over max_length": long, "truncated before any answer": unscored}
 
     @cached_property
     def _rows(self) -> tuple[np.ndarray, np.ndarray]:
@@ -413,4 +384,4 @@ def _read_masks(token_index: TokenIndex, run: Run, longest: int) -> _Conversatio
     starts[follows] = np.maximum(starts[follows], stops[follows - 1])
     scored = np.bincount(owners, np.maximum(stops - starts, 0), len(masks))
     tokens, flags = sizes[::2].astype(np.int32), piece.tokens[masks].astype(np.uint8)
-    return _Conversations(tokens, scored.astype(np.int32), flags, ranges > 0)
+    return _Conversations(tokens, scored.astype(np.int32), flags)

@@ -36,7 +36,7 @@ class Report:
     passes: list[float] = field(default_factory=list)  # over each source of a mix
     files_skipped: dict[str, str] = field(default_factory=dict)  # each one's name, and the cause
     tokens_scored: int | None = None  # in rows of conversations, or of a mix that holds some
-    conversations_quoting_control_tokens: int = 0  # the tokenizer takes these for the real ones
+    conversations_quoting_control_tokens: int = 0  # those that open or end a turn stay text, and others do not
     records_filtered: int = 0
     sources: dict[str, dict[str, float]] = field(default_factory=dict)  # "tokens", "share", "passes", "tokens_scored"
     records_skipped: int = field(init=False)

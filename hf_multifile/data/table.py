@@ -20,7 +20,7 @@ from hf_multifile.data.document_hashes import DocumentMask, DocumentSplit, docum
 from hf_multifile.data.lines import Portion
 from hf_multifile.data.report import FileCounts, Report, count_by_file
 from hf_multifile.errors import printable
-from hf_multifile.options import CollatorOptions, changed
+from hf_multifile.options import CollatorOptions, changed, dropping_nothing
 from hf_multifile.reading.records import require_filter_columns
 from hf_multifile.utils import digest
 
@@ -118,7 +118,7 @@ class RowTable(Recomputable, abc.ABC):
         return self
 
     def for_evaluation(self) -> "RowTable":
-        """Return a table that drops no pair for its length."""
+        """Return a table that keeps the last partial row, and drops no pair or conversation for its length."""
         return self
 
     def phase_rows(self) -> list[range]:
@@ -298,10 +298,7 @@ class CorpusTable(RowTable):
 
     def keeping_all(self) -> "CorpusTable":
         """Return a copy for evaluation, which drops no document for its length."""
-        changes = {"too_long": "truncate", "min_tokens": 1, "drop_remainder": False}
-        if getattr(self.options, "chunking", None) == "truncate":
-            changes["chunking"] = "split"
-        return self.with_options(**{name: value for name, value in changes.items() if hasattr(self.options, name)})
+        return self.with_options(**dropping_nothing(vars(self.options)))
 
     def with_options(self, **changes: Any) -> "CorpusTable":
         table = copy.copy(self)

@@ -29,6 +29,7 @@ from hf_multifile.data.table import CorpusTable, RowTable
 from hf_multifile.options import RowOptions
 from hf_multifile.tokens.tokenizer import Specials
 
+OWN_WRAPPING = "special tokens that the rows add anyway"  # a reason in the report
 CHUNKINGS: dict[str, type[Chunking]] = {"concat": Concat, "split": Split, "truncate": Truncate, "pack": Pack}
 
 
@@ -64,13 +65,14 @@ class TextTable(CorpusTable):
     def document_specials(self) -> DocumentSpecials:
         """Return the special tokens around each document.
 
-        Masked rows have one separator after it. The others have what the tokenizer puts around a text, but no second
-        BOS, and with `add_eos` one EOS at the end.
+        Masked rows have one separator after it, and leave out any wrapping that it has already. The others have what
+        the tokenizer puts around a text, but no second BOS, and with `add_eos` one EOS at the end.
         """
         specials = self.corpus.specials[0]
         if self.kind == MASKED_ROWS:
             separators = [id_ for id_ in (specials.sep, *specials.suffix, specials.eos) if id_ is not None]
-            return DocumentSpecials(suffix=tuple(separators[:1]))
+            unwrap = next(reversed(specials.prefix), None), next(iter(separators), None)
+            return DocumentSpecials(suffix=tuple(separators[:1]), unwrap=unwrap)
         merge_bos = len(specials.prefix) == 1
         if not self.options.add_eos or specials.eos is None:
             return DocumentSpecials(specials.prefix, specials.suffix, merge_bos=merge_bos)
@@ -97,7 +99,8 @@ class TextTable(CorpusTable):
     def items(self, rows: list[int]) -> Items:
         layout = self.chunking.layout
         if self.kind == MASKED_ROWS:
-            return [_masked_row(layout, self.corpus.specials[0], span) for (span,) in map(self._row, rows)]
+            specials, is_mark = self.corpus.specials[0], self._is_mark
+            return [_masked_row(layout, specials, is_mark, span) for (span,) in map(self._row, rows)]
         read = _packed_rows if self.kind == PACKED_ROWS else _causal_rows
         return Joined.of(read, [(layout, self._row(row)) for row in rows])
 
@@ -147,8 +150,18 @@ class TextTable(CorpusTable):
         return is_held
 
     def leftovers(self) -> dict[str, int]:
-        short = (self.mask or self.corpus.token_index).tokens - self.chunking.layout.tokens
-        return {"in documents under min_tokens": short, "after the last full row": self.chunking.remainder()}
+        layout = self.chunking.layout
+        return {
+            "in documents under min_tokens": (self.mask or layout.token_index).tokens
+            - layout.tokens
+            - layout.unwrapped,
+            OWN_WRAPPING: layout.unwrapped,
+            "after the last full row": self.chunking.remainder(),
+        }
+
+    def for_evaluation(self) -> RowTable:
+        drops = self.options.chunking == "concat" and self.options.drop_remainder
+        return self.with_options(drop_remainder=False) if drops else self
 
     def identity(self, rows: np.ndarray | None) -> Any:
         identity = self.corpus.token_index.checksum, self.shape(), self.chunking.layout.length
@@ -171,6 +184,12 @@ class TextTable(CorpusTable):
         added = self._wrapping - self.chunking.separator
         layout = Layout(self.corpus.token_index, self.document_specials(), 1, self.mask)
         return {"document": (self.longest, (block.widths + added for block in layout.sizes_in_blocks()))}
+
+    @cached_property
+    def _is_mark(self) -> np.ndarray:
+        """Tell, for each id up to one beyond the last special token, whether it must never be masked."""
+        marks = self.corpus.specials[0].marks
+        return np.isin(np.arange(max(marks, default=0) + 2), marks)
 
     @property
     def _wrapping(self) -> int:
@@ -281,7 +300,7 @@ def _packed_rows(rows: list[RowSpans]) -> EndToEnd:
     return {"input_ids": ids, "labels": labels, "position_ids": positions}, lengths
 
 
-def _masked_row(layout: Layout, specials: Specials, span: Span) -> Item:
+def _masked_row(layout: Layout, specials: Specials, is_mark: np.ndarray, span: Span) -> Item:
     """Read a row and wrap it in special tokens as BERT does. A separator at the row's edge is left out."""
     start, stop, context = span
     marks = np.zeros(stop - start, bool)
@@ -291,4 +310,5 @@ def _masked_row(layout: Layout, specials: Specials, span: Span) -> Item:
     ids = np.concatenate([specials.prefix, ids[inner], specials.suffix]).astype(np.int64, copy=False)
     mask = np.ones(len(ids), np.int64)
     mask[len(specials.prefix) : len(ids) - len(specials.suffix)] = marks[inner]
+    mask |= is_mark.take(ids, mode="clip")
     return {"input_ids": torch.from_numpy(ids), "special_tokens_mask": torch.from_numpy(mask)}

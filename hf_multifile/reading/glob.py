@@ -5,6 +5,7 @@ It walks the disk itself, because the standard glob passes over a folder that it
 
 import errno
 import fnmatch
+import itertools
 import logging
 import os
 import posixpath
@@ -25,6 +26,7 @@ from hf_multifile.errors import BadFileError, printable
 from hf_multifile.options import Patterns, ReadOptions
 from hf_multifile.reading import files
 from hf_multifile.reading.files import File, Matches, is_url, natural_key, public
+from hf_multifile.reading.pairing import pair_files
 from hf_multifile.reading.remote import Stores, open_file
 from hf_multifile.utils import digest
 
@@ -66,13 +68,9 @@ def list_files(
         stamp = (data_files.data.nbytes, uuid.uuid4().hex)
         return CorpusFiles([File("Dataset", "Dataset", listed=stamp, has_ranges=False, dataset=data_files)], None, [])
     finder = _Finder(options, cache_root)
-    found = finder.find(data_files)
-    targets = None if target_files is None else finder.find(target_files)
-    if targets is not None and len(targets) != len(found):
-        raise ValueError(
-            f"data_files matches {len(found)} file(s), such as {found[0].label!r}, but target_files matches "
-            f"{len(targets)}, such as {targets[0].label!r}. Each source file needs one target file, in the same order."
-        )
+    by_pattern = finder.find(data_files)
+    found = list(itertools.chain.from_iterable(by_pattern))
+    targets = None if target_files is None else pair_files(by_pattern, finder.find(target_files))
     taken = {file.name for file in found + (targets or [])} if finder.left_out else ()
     left_out = sorted(set(finder.left_out).difference(taken), key=natural_key)
     return CorpusFiles(found, targets, left_out, finder.passed_over, finder.hub_listings)
@@ -89,9 +87,10 @@ class _Finder:
         self.passed_over: list[PassedOver] = []
         self.hub_listings: dict[Path, bytes] = {}
 
-    def find(self, patterns: Patterns) -> list[File]:
-        """Return each matching file once, in the order of the patterns, and in natural order within a pattern."""
+    def find(self, patterns: Patterns) -> list[list[File]]:
+        """Return, for each pattern, the files that no earlier one matches, in natural order."""
         found: dict[Any, File] = {}
+        counts = [0]
         patterns = [patterns] if isinstance(patterns, str | os.PathLike) else list(patterns)
         self.stores.require_one_owner_of_token(map(files.as_pattern, patterns))
         for given in patterns:
@@ -109,9 +108,11 @@ class _Finder:
                 logger.warning(files.mixed_splits_warning(public(pattern), test_files))
             for file in wanted:
                 found.setdefault((_identity(file), members), file._replace(members=members) if members else file)
+            counts.append(len(found))
         if not found:
             raise ValueError("data_files is empty. Pass at least one glob, path, folder or URL.")
-        return list(found.values())
+        every = list(found.values())
+        return [every[start:stop] for start, stop in itertools.pairwise(counts) if stop > start]
 
     def _list(self, pattern: str) -> tuple[list[File], list[File]]:
         """Return the data files that one pattern matches, and the other files of the folders that it names."""

@@ -1,7 +1,6 @@
 """Reads the parts of a file: opens it, unpacks its codec and archive, and hands it to its format."""
 
 import functools
-import itertools
 import sys
 import tarfile
 import threading
@@ -14,7 +13,7 @@ from hf_multifile.checks import require
 from hf_multifile.errors import BadFileError, BadRecordError, bad_file, damaged, fault_behind, printable
 from hf_multifile.filters import parse_template
 from hf_multifile.options import ReadOptions
-from hf_multifile.reading import compression, csv, files, json, parquet, records, slices, text
+from hf_multifile.reading import compression, csv, files, json, pairing, parquet, records, slices, text
 from hf_multifile.reading.files import ARCHIVES, File, format_and_codec, member_name
 from hf_multifile.reading.parts import NumberedRecords, OpenedFile, Part, Parts, as_utf8, gather_into_parts
 from hf_multifile.reading.records import ColumnSet, Note, TemplateColumnSet
@@ -153,16 +152,16 @@ class PartReader:
         return self._handle_bad_file(read_member("", lambda: raw, file.members, False), file, "")
 
     def _read_aligned(self, pair: Sequence[File], raws: Sequence[BinaryIO], halt: threading.Event) -> Parts:
-        """Yield the parts of an open file of inputs and its file of targets. Archives are paired member by member."""
+        """Yield the parts of an open file of inputs and its file of targets. Members of archives go by name."""
         left_out: list[Note] = []
 
         def lines(opener: Callable[[], BinaryIO], name: str) -> Iterator[str]:
             yield from slices.lines_of(as_utf8(self._decompress(opener(), name, halt)[0], self.options.encoding), name)
 
-        def lines_by_member(file: File, raw: BinaryIO) -> Iterator[tuple[str, Iterator[str]]]:
+        def members(file: File, raw: BinaryIO) -> Iterator[tuple[str, Iterator[str]]]:
             stream, archive = self._decompress(raw, file.name, halt)
             if archive is None:
-                yield "", slices.lines_of(as_utf8(stream, self.options.encoding), file.name)
+                yield "", _name_damage(slices.lines_of(as_utf8(stream, self.options.encoding), file.name), file.name)
                 return
             for member, opener in self._members(stream, archive, file.name, file.members, aligned=True):
                 if opener is None:
@@ -172,14 +171,20 @@ class PartReader:
                     yield member, _name_damage(lines(opener, name), name)
 
         def read_pairs() -> Parts:
-            both = [_name_damage(lines_by_member(file, raw), file.name) for file, raw in zip(pair, raws, strict=True)]
-            for inputs, targets in itertools.zip_longest(*both):
-                if inputs is None or targets is None:
-                    cause = f"and {pair[1].label} must hold equally many files, but do not"
-                    raise BadFileError(pair[0].label, cause, "Give each source one target.")
-                names = member_name(pair[0].name, inputs[0]), member_name(pair[1].name, targets[0])
-                for found in gather_into_parts(text.aligned_pairs(inputs[1], targets[1], *names), names):
-                    yield found._replace(member=inputs[0])
+            inputs, targets = (
+                list(_name_damage(members(*each), each[0].name)) for each in zip(pair, raws, strict=True)
+            )
+            if len(inputs) != len(targets):
+                cause = f"and {pair[1].label} must hold equally many files, but do not"
+                raise BadFileError(pair[0].label, cause, "Give each source one target.")
+            listed = [member for member, _ in inputs], [member for member, _ in targets]
+            if (order := pairing.order_by_name(*listed)) is None:
+                cause = f"and {pair[1].label} {pairing.cannot_pair(*listed)}"
+                raise BadFileError(pair[0].label, cause, 'Name the members one by one, as "archive::member".')
+            for (member, own_inputs), (other, own_targets) in zip(inputs, (targets[at] for at in order), strict=True):
+                names = member_name(pair[0].name, member), member_name(pair[1].name, other)
+                for found in gather_into_parts(text.aligned_pairs(own_inputs, own_targets, *names), names):
+                    yield found._replace(member=member)
             yield from left_out
 
         return self._handle_bad_file(read_pairs(), pair[0], "")

@@ -101,8 +101,7 @@ class TokenizerSpec:
             return self.tokenizer(**given, add_special_tokens=special, **quiet)["input_ids"]
         except KeyError as error:
             if self.target and hasattr(self.tokenizer, "tgt_lang") and error.args == (self.tokenizer.tgt_lang,):
-                cause = f"The tokenizer's tgt_lang is {self.tokenizer.tgt_lang!r}, which is none of its languages"
-                raise ValueError(f'{cause}. Set that of the targets, as in tokenizer.tgt_lang = "de".') from error
+                raise _unknown_language(self.tokenizer, "tgt_lang") from error
             raise
 
     def normalized(self, text: str) -> str:
@@ -157,6 +156,7 @@ class Specials:
     mask: int | None
     pad: int  # any valid id will do: padding is masked by position
     vocabulary: int  # the number of ids, with added tokens
+    marks: tuple[int, ...]  # the ids of all special tokens that stand for no text
 
     @classmethod
     def of(cls, tokenizer: Any, target: bool = False) -> "Specials":
@@ -166,9 +166,17 @@ class Specials:
             raise ValueError(f"The tokenizer's special tokens must go around a text, but turn {bare} into {wrapped}.")
         eos, pad = tokenizer.eos_token_id, tokenizer.pad_token_id
         prefix, suffix = tuple(wrapped[: starts[0]]), tuple(wrapped[starts[0] + len(bare) :])
+        if target and not suffix and eos is not None:  # or the model would never learn to stop
+            suffix = (eos,)
+        unknown = tokenizer.unk_token_id
+        if hasattr(tokenizer, "src_lang") and unknown in (*prefix, *suffix) and unknown != eos:
+            raise _unknown_language(tokenizer, _LANGUAGES[target])
         pad = (eos or 0) if pad is None else pad
         sep, mask = (getattr(tokenizer, name, None) for name in ("sep_token_id", "mask_token_id"))
-        return cls(prefix, suffix, eos, sep, mask, pad, len(tokenizer))
+        added = {} if TokenizerSpec(tokenizer).is_mistral_common else tokenizer.added_tokens_decoder
+        special = {*tokenizer.all_special_ids, *(id_ for id_, token in added.items() if token.special)} - {unknown}
+        marks: set[Any] = special | {*prefix, *suffix, sep, eos}
+        return cls(prefix, suffix, eos, sep, mask, pad, len(tokenizer), tuple(sorted(marks - {None})))
 
 
 def load(tokenizer: Any) -> Any:
@@ -192,6 +200,16 @@ def load(tokenizer: Any) -> Any:
 def languages_of(tokenizer: Any) -> dict[str, str]:
     """Return the `src_lang` and `tgt_lang` of a multilingual tokenizer, where they are set."""
     return {name: getattr(tokenizer, name) for name in _LANGUAGES if getattr(tokenizer, name, None)}
+
+
+def _unknown_language(tokenizer: Any, name: str) -> ValueError:
+    given = getattr(tokenizer, name)
+    codes = list(getattr(tokenizer, "lang_code_to_id", None) or tokenizer.all_special_tokens)
+    near = [code for code in codes if code.lower().startswith(str(given).lower()[:2])] or codes[-1:]
+    return ValueError(
+        f"The tokenizer's {name} is {given!r}, which is none of its languages. "
+        f'Set one of its own codes, as in tokenizer.{name} = "{near[0]}".'
+    )
 
 
 def in_languages(tokenizer: Any, languages: dict[str, str]) -> Any:

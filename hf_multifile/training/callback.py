@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,14 +10,24 @@ from transformers.trainer_callback import DefaultFlowCallback, TrainerCallback
 from transformers.trainer_utils import has_length
 
 from hf_multifile.checks import require, strict
-from hf_multifile.compat import calling_handler, trainer_being_made, withhold_next_step, wrapped
+from hf_multifile.compat import (
+    calling_handler,
+    resumed_folder,
+    running_trainer,
+    trainer_being_made,
+    withhold_next_step,
+    wrapped,
+)
 from hf_multifile.data.rows import Rows, table_of
 from hf_multifile.data.stream import RowStream, StreamReader
+from hf_multifile.training import best, checkpoints
 from hf_multifile.training.changes import Change, DataHistory
 from hf_multifile.training.checks import check_training, is_ours, warn
-from hf_multifile.training.lr_schedule import Schedule
+from hf_multifile.training.data_checks import check_data
+from hf_multifile.training.lr_schedule import Schedule, peak_rates
 from hf_multifile.training.order import UNKNOWN_STEPS, Facts, StreamOrder, count_training_steps, steps_per_epoch
 from hf_multifile.training.resume import ResumeCheck, check_ranks, order_facts
+from hf_multifile.training.saving import require_stop, set_up_for_inference
 from hf_multifile.training.stages import Stages
 
 
@@ -36,6 +47,7 @@ class ExactStepsCallback(TrainerCallback):
         require(valid, "warmup", "a number of steps or a fraction below 1", warmup)
         self.override_max_steps, self.warmup = override_max_steps, warmup
         self._used: weakref.WeakSet = weakref.WeakSet()  # schedulers that an earlier train() has run down
+        self._own_rates: list[float] = []  # of an optimizer that the user made, before a checkpoint overwrites them
         self._reset()
 
     def _reset(self) -> None:
@@ -49,8 +61,10 @@ class ExactStepsCallback(TrainerCallback):
         self._stages: Stages | None = None  # they are set if the epochs are unequal, or have several stages
         self._step_rows = 0.0
         self._kept_warmup: int | None = None  # the warm-up's steps, which a change of the data does not move
+        self._doubts_best = False  # whether the checkpoint does not say what its best metric was measured on
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._own_rates = peak_rates(kwargs.get("optimizer"))
         if self.override_max_steps and 0 < args.max_steps < UNKNOWN_STEPS:
             # The loop fixes its number of epochs before any later event.
             trainer = trainer_being_made(args)
@@ -59,6 +73,12 @@ class ExactStepsCallback(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._reset()
+        trainer, folder = running_trainer(args), resumed_folder(args)
+        resumed = Path(folder) if folder else None
+        if not (state.is_hyper_param_search or getattr(trainer, "chooses_checkpoint", False)):
+            checkpoints.refuse_stock_choice(resumed, args)
+        if resumed and state.global_step:
+            checkpoints.require_optimizer_state(resumed)
         self._first_step = state.global_step
         self._schedule = schedule = Schedule(kwargs["lr_scheduler"])
         if schedule.functions:
@@ -83,6 +103,7 @@ class ExactStepsCallback(TrainerCallback):
         self._resume = ResumeCheck(args, state, may_differ, advice)
         self._keep_warmup(args, self._resume, change)
         old_rate = schedule.rate
+        self._take_new_rate(args, state, self._resume)
         if state.global_step and schedule.functions:
             schedule.refresh()  # the optimizer has loaded a rate of the old total
         if self._stream:
@@ -103,6 +124,13 @@ class ExactStepsCallback(TrainerCallback):
             warn(args, _describe(change, state, old_rate, schedule.rate))
         if args.ignore_data_skip and state.global_step >= state.max_steps:
             _refuse_too_few_steps(state, rows, self._resume.stored)
+        evaluation = getattr(trainer, "eval_dataset", None)
+        check_data(dataset, evaluation, args)
+        require_stop(dataset, kwargs["model"])
+        set_up_for_inference(dataset, kwargs["model"], kwargs.get("processing_class"))
+        self._check_best(args, state, self._resume, evaluation)
+        if args.should_save and not state.is_hyper_param_search:  # only now, since a refused run abandons nothing
+            checkpoints.abandon_others(resumed, args.output_dir)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._epoch_start = state.global_step
@@ -159,6 +187,15 @@ class ExactStepsCallback(TrainerCallback):
                 log["train_samples_per_second"] = round(steps * self._step_rows / log["train_runtime"], 3)
                 log["train_steps_per_second"] = round(steps / log["train_runtime"], 3)
 
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
+        if self._doubts_best and best.counts_other_tokens(metrics or {}, state):
+            best.forget_best(args, state)
+            self._doubts_best = False
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.should_save and not state.is_hyper_param_search:
+            checkpoints.reclaim(Path(args.output_dir, f"checkpoint-{state.global_step}"))
+
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._stream:
             self._stream.stream.close()
@@ -182,6 +219,27 @@ class ExactStepsCallback(TrainerCallback):
             if change and self._kept_warmup is None and (fraction := self._warmup(args)):  # 0.2.0 did not store it
                 self._kept_warmup = math.ceil(fraction * change.old_total)
             resume.save({"keeps_warmup": True})
+
+    def _take_new_rate(self, args: Any, state: Any, resume: ResumeCheck) -> None:
+        """Go on at the rate that is given now. The Trainer has just replaced it with the checkpoint's."""
+        optimizer, new = self._schedule.optimizer, self._own_rates or [args.learning_rate]
+        old = resume.stored.get("rates")
+        if old is None and self._own_rates:  # 0.3.0 and earlier stored them only in the optimizer
+            old = peak_rates(optimizer)
+        elif old is None and getattr(optimizer, "defaults", {}).get("lr") == args.learning_rate:
+            old = list(set(peak_rates(optimizer)))
+        if state.global_step and optimizer and old and len(old) == len(new) and old != new:
+            self._schedule.rescale(old, new)
+            now, was = (", ".join(f"{rate:g}" for rate in dict.fromkeys(rates)) for rates in (new, old))
+            warn(args, f"The run goes on with a peak learning rate of {now}. The checkpoint's was {was}.")
+        resume.save({"rates": new})
+
+    def _check_best(self, args: Any, state: Any, resume: ResumeCheck, evaluation: Any) -> None:
+        key = best.evaluation_key(evaluation, args)
+        if key and resume.stored.get("evaluation", key) != key:
+            best.forget_best(args, state)
+        self._doubts_best = state.best_metric is not None and "evaluation" not in resume.stored
+        resume.save({"evaluation": key} if key else {})
 
     def _begin_epochs(self, args: Any, state: Any, loader: Any) -> None:
         if has_length(loader):

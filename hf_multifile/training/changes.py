@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from transformers.trainer_utils import get_last_checkpoint
 
 from hf_multifile.data.mix import Mix, MixTable
 from hf_multifile.data.rows import Rows, is_customized, table_of
@@ -24,9 +23,10 @@ from hf_multifile.data.table import CorpusTable, RowTable
 from hf_multifile.data.text_rows import TextTable
 from hf_multifile.errors import printable
 from hf_multifile.process import DaemonThreads
+from hf_multifile.training.checkpoints import STATE_KEY
 from hf_multifile.training.checks import warn
 from hf_multifile.training.order import Facts, OrderSettings
-from hf_multifile.training.resume import FACTS_OF_ROWS, STATE_KEY, Checkpoint, differences
+from hf_multifile.training.resume import FACTS_OF_ROWS, Checkpoint, differences
 from hf_multifile.training.stages import Stages, Start
 from hf_multifile.utils import digest
 
@@ -120,8 +120,6 @@ class DataHistory:
             self._go_on(checkpoint)
         else:
             self.advice = self._name_changes(checkpoint)
-        if self.change:
-            self._warn_of_later_checkpoints(checkpoint)
 
     def mismatch(self, checkpoint: Checkpoint) -> str | None:
         """Say why a checkpoint's steps had other rows than those of this run, or return None if they did not."""
@@ -212,15 +210,6 @@ class DataHistory:
         if any(isinstance(source, Selection) for source in _sources(self.dataset).values()):
             advice = 'Split with by="document", which keeps its sides.'
             warn(self.args, f"The split by row is drawn anew, so rows that were trained on are now test rows. {advice}")
-
-    def _warn_of_later_checkpoints(self, checkpoint: Checkpoint) -> None:
-        last = get_last_checkpoint(checkpoint.folder.absolute().parent)
-        if last and int(last.rpartition("-")[2]) > checkpoint.step:
-            warn(
-                self.args,
-                f"The checkpoints after this one, up to {printable(last)}, belong to the run that is abandoned "
-                "here. Delete them, or resume_from_checkpoint=True may pick one.",
-            )
 
     def _plan_rest(self, start: Start, seen: dict[str, Seen]) -> tuple[int, int]:
         """Lay out the rest of an epoch, given what it had served at `start`. Count the new and the gone tokens."""

@@ -9,18 +9,29 @@ from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import torch
+
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.compat import running_trainer
-from hf_multifile.data.collators import PACKED_ROWS, Collator, Padding, innermost, padding_of
+from hf_multifile.data.collators import Collator, Padding, innermost, padding_of
 from hf_multifile.data.document_hashes import are_complements
 from hf_multifile.data.duplicates import describe_shared_rows, have_same_files
 from hf_multifile.data.mix import MixTable
-from hf_multifile.data.models import CAUSAL, ModelKind, bare, kinds_of, misses_next_token, probing, require_kind
-from hf_multifile.data.record_rows import ChatTable
+from hf_multifile.data.models import (
+    CAUSAL,
+    ModelKind,
+    bare,
+    kinds_of,
+    misses_next_token,
+    positions_of,
+    probing,
+    refuse_classifier,
+    require_kind,
+)
 from hf_multifile.data.rows import Rows, is_customized, narrow_lengths, table_of
 from hf_multifile.data.split import Selection
 from hf_multifile.data.stream import RowStream
-from hf_multifile.data.table import CorpusTable, RowTable
+from hf_multifile.data.table import RowTable
 from hf_multifile.errors import printable
 from hf_multifile.reading.files import File
 from hf_multifile.training.order import sampling_strategy
@@ -83,43 +94,19 @@ def check_training(dataset: Any, collate: Any, args: Any) -> None:
     """Check the running Trainer, which may be a stock one, against its training rows."""
     if trainer := running_trainer(args):
         check_model(dataset, trainer, collate)
-        _warn_of_unsaved_template(dataset, trainer)
+        _warn_of_narrow_weights(trainer)
         warn_of_leaks(dataset, trainer.eval_dataset, may_tokenize=not isinstance(dataset, RowStream))
 
 
-def _warn_of_unsaved_template(dataset: Any, trainer: Any) -> None:
-    for table in _corpus_tables(dataset):
-        candidates = trainer.processing_class, *table.corpus.tokenizers
-        saved = next((each for each in candidates if each is not None), None)
-        if isinstance(table, ChatTable) and saved is not None:
-            own = getattr(saved, "chat_template", None)  # a text, or several by name
-            if not set(table.template_texts) <= set(own.values() if isinstance(own, dict) else [own]):
-                warn(
-                    trainer.args,
-                    "The conversations use a chat template that the tokenizer does not have. So it will not be saved, "
-                    "and the model would later be prompted in another format than it has learnt. Set "
-                    "tokenizer.chat_template to its text, and give the trainer processing_class=tokenizer.",
-                )
-                return
-
-
-def generates_answers(dataset: Any) -> bool:
-    """Tell whether the rows are conversations. Raise if they are, but a row has no last answer to generate."""
-    tables = _corpus_tables(dataset)
-    if not any(isinstance(table, ChatTable) for table in tables):
-        return False
-    if any(table.kind == PACKED_ROWS for table in tables):
-        raise ValueError('predict_with_generate needs one conversation in each row. Leave out chunking="pack".')
-    if not all(isinstance(table, ChatTable) and table.options.train_on != "all" for table in tables):
-        raise ValueError(
-            'predict_with_generate finds an answer by its labels, but train_on="all" and plain text score every '
-            'token. Evaluate conversations alone, with train_on="assistant".'
+def _warn_of_narrow_weights(trainer: Any) -> None:
+    """Warn of weights that train in 16 bits. transformers 5 loads them so by default, but it may also be meant."""
+    types = {each.dtype for each in trainer.model.parameters() if each.requires_grad}
+    if types and types <= {torch.bfloat16, torch.float16} and not is_sharded(trainer):  # those keep float32 copies
+        warn(
+            trainer.args,
+            "The weights train in 16 bits, in which most small updates are rounded away. Unless you mean that, load "
+            'the model with dtype="float32", and set bf16=True for speed.',
         )
-    return True
-
-
-def _corpus_tables(dataset: Any) -> list[CorpusTable]:
-    return [table for table, _ in table_of(dataset).corpus_rows(None)] if isinstance(dataset, Rows) else []
 
 
 def check_model(dataset: Any, trainer: Any, collate: Any) -> None:
@@ -133,6 +120,8 @@ def check_model(dataset: Any, trainer: Any, collate: Any) -> None:
     rows, model, inner = rows_of(dataset), trainer.model, bare(trainer.model)
     if wanted := model_kind_for(rows, collate):
         require_kind(model, wanted)
+    elif _is_stock(collate) and not is_customized(rows):
+        refuse_classifier(model)
     if wanted == CAUSAL or (_keeps_causal_labels(rows, collate) and kinds_of(model) in ([], [CAUSAL])):
         _require_next_token_loss(trainer)
     warned = _warned.setdefault(inner, set())
@@ -145,10 +134,12 @@ def check_model(dataset: Any, trainer: Any, collate: Any) -> None:
 
 def _keeps_causal_labels(dataset: Rows, collate: Any) -> bool:
     """Tell whether causal rows go through a collator of transformers, none of which shifts labels."""
-    collator = innermost(collate)
-    is_stock = getattr(collator, "__module__", None) == "transformers.data.data_collator"
     is_causal = table_of(dataset).kind.model_kind == CAUSAL and not is_customized(dataset)
-    return is_stock and is_causal and not getattr(collator, "mlm", False)
+    return _is_stock(collate) and is_causal and not getattr(innermost(collate), "mlm", False)
+
+
+def _is_stock(collate: Any) -> bool:
+    return getattr(innermost(collate), "__module__", None) == "transformers.data.data_collator"
 
 
 def _require_next_token_loss(trainer: Any) -> None:
@@ -177,7 +168,7 @@ def _loss_in(output: Any) -> Any:
 
 def _too_long(dataset: Rows, model: Any, padding: Padding) -> Iterator[str]:
     """Yield a warning if rows are longer than the model's positions. It tokenizes nothing."""
-    table, positions = table_of(dataset), _positions(model)
+    table, positions = table_of(dataset), positions_of(model)
     if positions is None or padding.width(table.longest) <= positions:
         return
     is_known = all(corpus.complete for corpus in table.corpora)
@@ -187,22 +178,6 @@ def _too_long(dataset: Rows, model: Any, padding: Padding) -> Iterator[str]:
             f"Rows have up to {width:,} tokens, but {type(model).__name__} is made for {positions:,} positions, and "
             f"may fail or predict badly beyond them. Lower block_size (for pairs and chat, max_length) to {positions}."
         )
-
-
-def _positions(model: Any) -> int | None:
-    """Return the longest row that the model is made for, or None if it states no limit."""
-    config = getattr(model, "config", None)
-    config = getattr(config, "text_config", config)
-    stated = getattr(config, "max_position_embeddings", None)
-    if not isinstance(stated, int) or stated <= 0:
-        return None
-    rope = getattr(config, "rope_scaling", None) or {}
-    if rope.get("factor"):  # some configs state the number before it is stretched, and some after
-        return max(stated, int(rope["factor"] * (rope.get("original_max_position_embeddings") or stated)))
-    for name, module in model.named_modules():
-        if name.endswith(".position_embeddings") and getattr(module, "padding_idx", None) is not None:
-            return stated - module.padding_idx - 1  # RoBERTa counts from behind its pad id
-    return stated
 
 
 def _too_many_ids(dataset: Rows, model: Any) -> Iterator[str]:

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 from accelerate.utils import gather_object
-from torch.nn.utils.rnn import pad_sequence
 from transformers.trainer_pt_utils import nested_concat
 from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, default_compute_objective, denumpify_detensorize
 
 from hf_multifile.data.mix import Mix
+from hf_multifile.data.models import CAUSAL, ModelKind
 from hf_multifile.data.rows import Rows, table_of
 from hf_multifile.training.loader import OrderSampler
 from hf_multifile.training.losses import (
@@ -33,10 +33,12 @@ from hf_multifile.training.losses import (
 class Evaluation:
     """Collects one rank's losses while the stock loop runs, and then joins the results of all ranks."""
 
-    def __init__(self, loader: Any, check_model: Callable[[], None], shifts: bool, by_line: bool = False) -> None:
+    def __init__(self, loader: Any, check_model: Callable[[], None], kinds: list[ModelKind], by_line: bool) -> None:
         self.check_once = functools.cache(check_model)
+        self._is_language_model, shifts = bool(kinds), CAUSAL in kinds
         self.dataset, self.sampler = loader.dataset.dataset, loader.batch_sampler
         self.prediction: Any = None
+        self.stop_ids: list[int] = []  # for generated answers, once there are any
         self.lines: list[tuple] | None = [] if by_line else None  # each starts with the row's number
         self._batches = iter(self.sampler)  # the row numbers of those that the stock loop is yet to run
         self._means: list[float] = []  # each batch's loss
@@ -45,9 +47,16 @@ class Evaluation:
         tokenizers = table_of(self.dataset).corpora[0].tokenizers if shifts and isinstance(self.dataset, Rows) else []
         self._bytes = bytes_of_ids(tokenizers[0]) if tokenizers else None
 
-    def add_batch(self, loss: torch.Tensor, tokens: int, scores: Scores | None) -> None:
-        """Record the next batch's mean loss, its number of targets, and their scores if the model gave logits."""
+    def add_batch(self, loss: torch.Tensor, tokens: int | None, scores: Scores | None) -> None:
+        """Record the next batch's mean loss, its number of targets, and their scores if the model gave logits.
+
+        A batch without `labels` has None targets. Its loss counts once for each row, as in the stock Trainer.
+        """
         rows = list(next(self._batches, []))
+        if tokens is None:
+            self._means.append(loss.item())
+            self._sums.update(rows=len(rows), loss=loss.item() * len(rows) if rows else 0.0)
+            return
         self._means.append(loss.item() if tokens else 0.0)
         total = self._means[-1] * tokens
         self._sums.update(tokens=tokens, loss=total, plain=total if scores is None else float(scores.losses.sum()))
@@ -101,10 +110,13 @@ class Evaluation:
     def _metrics(self) -> dict[str, float]:
         """Return the losses, the perplexity and the number of target tokens, summed over all ranks in float64."""
         sums = sum_over_ranks(self._sums)
+        if sums["rows"]:
+            return {"loss": sums["loss"] / sums["rows"]}
         if not (tokens := sums["tokens"]):
             return {"loss": math.nan, "tokens": 0} if self._means else {}
-        perplexity = math.exp(sums["plain"] / tokens) if sums["plain"] / tokens < 700 else math.inf
-        metrics = {"loss": sums["loss"] / tokens, "tokens": tokens, "perplexity": perplexity}
+        metrics = {"loss": sums["loss"] / tokens, "tokens": tokens}
+        if self._is_language_model:
+            metrics["perplexity"] = math.exp(sums["plain"] / tokens) if sums["plain"] / tokens < 700 else math.inf
         if sums["bytes"]:
             metrics["bits_per_byte"] = sums["bits"] / sums["bytes"]
         return metrics | {f"{name}_loss": mean for name, mean in self._sources.take_means().items()}
@@ -116,26 +128,6 @@ class Evaluation:
             losses = np.repeat(self._means, [len(batch) or 1 for batch in self.sampler])
             extras["losses"] = _in_dataset_order(losses, self.sampler)
         return extras
-
-
-def generate_answers(model: Any, batch: Any, device: Any, options: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-    """Generate each conversation's last answer from what comes before it. Return the new tokens and the true ones."""
-    prompts, answers = [], []
-    for ids, mask, labels in zip(batch["input_ids"], batch["attention_mask"], batch["labels"], strict=True):
-        ids, labels = ids[mask == 1].to(device), labels[mask == 1].to(device)
-        bounds = np.flatnonzero(np.diff((labels != -100).cpu().numpy(), prepend=False, append=False))
-        start, stop = bounds[-2:] if len(bounds) else (1, 1)  # a filler has no answer
-        prompts.append(ids[:start])
-        answers.append(labels[start:stop])
-    padded = pad_sequence(prompts, batch_first=True, padding_side="left")
-    mask = pad_sequence(list(map(torch.ones_like, prompts)), batch_first=True, padding_side="left")
-    # Pad with the prompt's first token, since a repetition penalty counts the padding too.
-    padded = padded.where(mask == 1, torch.stack([prompt[:1] for prompt in prompts]))
-    options = {name: value for name, value in options.items() if value is not None}
-    if "max_length" in options:  # with the padded prompts counted in, an answer's room would depend on its batch
-        options.setdefault("max_new_tokens", options.pop("max_length"))
-    generated = model.generate(input_ids=padded, attention_mask=mask, **options)
-    return generated[:, padded.shape[1] :], pad_sequence(answers, batch_first=True, padding_value=-100)
 
 
 def stock_objective(added: set[str], metrics: dict[str, float]) -> float:

@@ -1,8 +1,9 @@
-"""Changes the length of a learning-rate schedule in place.
+"""Changes the length and the peak rate of a learning-rate schedule in place.
 
 transformers builds each step-based schedule as a LambdaLR over `functools.partial`s, whose keywords hold its length.
 """
 
+import itertools
 import math
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from hf_multifile.compat import set_last_rates
 
 _LENGTH_KEYWORDS = ("num_training_steps", "num_stable_steps")
+_RATE_KEYS = ("lr", "initial_lr", "max_lr", "min_lr")  # of a group of parameters; the last two are OneCycleLR's
 
 
 class Schedule:
@@ -18,6 +20,7 @@ class Schedule:
     def __init__(self, scheduler: Any) -> None:
         self.scheduler = getattr(scheduler, "scheduler", scheduler)  # accelerate wraps it
         self.name = type(self.scheduler).__name__
+        self.optimizer = getattr(self.scheduler, "optimizer", None)
         self.functions = getattr(self.scheduler, "lr_lambdas", [])
         self.keywords = [function.keywords if isinstance(function, partial) else {} for function in self.functions]
 
@@ -43,7 +46,7 @@ class Schedule:
     @property
     def rate(self) -> float:
         """Return the rate of the next step, or NaN if the scheduler does not show it."""
-        groups = getattr(getattr(self.scheduler, "optimizer", None), "param_groups", [])
+        groups = getattr(self.optimizer, "param_groups", [])
         return float(groups[0]["lr"]) if groups and groups[0]["lr"] is not None else math.nan
 
     def refuse_placeholder(self, steps: int, warmup: float | None) -> None:
@@ -78,6 +81,16 @@ class Schedule:
             self.refresh()
         return list(changes.values())
 
+    def rescale(self, old: list[float], new: list[float]) -> None:
+        """Change the peak rates from `old` to `new`. Each holds a rate for each group of parameters, or one for all."""
+        groups, bases = getattr(self.optimizer, "param_groups", []), getattr(self.scheduler, "base_lrs", [])
+        for at, (group, was, now) in enumerate(zip(groups, itertools.cycle(old), itertools.cycle(new))):
+            for key in (key for key in _RATE_KEYS if group.get(key) is not None):
+                _set_rate(group, key, _rescaled(float(group[key]), was, now))
+            if bases:
+                bases[at] = _rescaled(float(bases[at]), was, now)
+        set_last_rates(self.scheduler, [group["lr"] for group in groups])
+
     def rewind(self) -> None:
         self.scheduler.last_epoch = 0
         self.refresh()
@@ -87,8 +100,22 @@ class Schedule:
         scheduler = self.scheduler
         rates = [base * f(scheduler.last_epoch) for base, f in zip(scheduler.base_lrs, self.functions, strict=True)]
         for group, rate in zip(scheduler.optimizer.param_groups, rates, strict=True):
-            if hasattr(group["lr"], "fill_"):
-                group["lr"].fill_(rate)
-            else:
-                group["lr"] = rate
+            _set_rate(group, "lr", rate)
         set_last_rates(scheduler, rates)
+
+
+def peak_rates(optimizer: Any) -> list[float]:
+    """Return each group's rate before any schedule, or nothing if the optimizer finds its own rates."""
+    rates = [group.get("initial_lr", group.get("lr")) for group in getattr(optimizer, "param_groups", [])]
+    return [] if None in rates else list(map(float, rates))
+
+
+def _rescaled(rate: float, old: float, new: float) -> float:
+    return new if rate == old or not old else rate * new / old
+
+
+def _set_rate(group: dict[str, Any], key: str, rate: float) -> None:
+    if hasattr(group[key], "fill_"):  # a compiled optimizer holds its rate in a tensor
+        group[key].fill_(rate)
+    else:
+        group[key] = rate

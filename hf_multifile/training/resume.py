@@ -1,27 +1,25 @@
 """Stores in each checkpoint what decides the data and its order, and refuses a resume or a rank that differs."""
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from accelerate.utils import gather_object
-from transformers.trainer_utils import get_last_checkpoint
 
 from hf_multifile.cache.format import combine
 from hf_multifile.compat import wrapped
 from hf_multifile.data.rows import Rows
 from hf_multifile.data.stream import RowStream, StreamReader
-from hf_multifile.training.checks import warn
+from hf_multifile.training.checkpoints import STATE_FILE, STATE_KEY
 from hf_multifile.training.loader import OrderSampler
 from hf_multifile.training.order import Facts, data_seed, fixed_size_facts, sampling_strategy, stream_facts
-from hf_multifile.training.released import as_released, was_seeded
+from hf_multifile.training.released import CORRECTIONS, corrections_since, was_seeded
 from hf_multifile.training.samplers import TokenBatchSampler
 from hf_multifile.training.stages import Start
 from hf_multifile.utils import digest
 
-STATE_KEY, STATE_VERSION = "hf_multifile", 3
+STATE_VERSION = 3
 FACTS_OF_ROWS = ("fingerprint", "rows", "lengths", "batches_per_epoch", "batch_cost", "padding", "first_batch")
 _VERSION_1_BUDGET = re.compile(
     r"(?P<batches_per_step>\d+) of (?P<batches_per_epoch>\d+) batches, "
@@ -41,10 +39,6 @@ _WORDS = {  # for the facts whose names are not those of options
     "first_batch": "another first batch, as other rows or another version of numpy give",
 }
 _HASH = re.compile("[0-9a-f]{32}")  # such a value would tell the user nothing
-_CORRECTED_CHAT = (
-    "This release reads some conversations differently from the one that saved the checkpoint, such as those with "
-    "tools. If the files are unchanged, finish the run with that release."
-)
 
 
 class Checkpoint(NamedTuple):
@@ -57,13 +51,11 @@ class Checkpoint(NamedTuple):
     facts: Facts
 
     @classmethod
-    def find(cls, folder: Any, output_dir: str) -> "Checkpoint | None":
-        """Read the checkpoint that `resume_from_checkpoint` names. Return None if there is none with a state."""
-        if folder is True:
-            folder = get_last_checkpoint(output_dir) if os.path.isdir(output_dir) else None
-        if not folder or not Path(folder, "trainer_state.json").is_file():
+    def read(cls, folder: Any) -> "Checkpoint | None":
+        """Read a checkpoint's folder. Return None if there is none with a state."""
+        if not folder or not Path(folder, STATE_FILE).is_file():
             return None
-        state = json.loads(Path(folder, "trainer_state.json").read_text("utf-8"))
+        state = json.loads(Path(folder, STATE_FILE).read_text("utf-8"))
         facts = _stored_facts(state.get("stateful_callbacks") or {})
         return cls(Path(folder), state["global_step"], state["max_steps"], state["epoch"] or 0, facts)
 
@@ -84,16 +76,16 @@ class ResumeCheck:
         compared = {name: value for name, value in stored.items() if name not in may_differ}
         self._compared = {} if args.ignore_data_skip else compared
         self._is_version_1 = stored["version"] == 1 and not args.ignore_data_skip
-        self._facts: Facts = {"version": STATE_VERSION}
+        self._facts: Facts = {"version": STATE_VERSION, "corrections": CORRECTIONS, "ranks": args.world_size}
         self._runs = self._tokens = self._checksum = 0  # of a stream's token index, as far as it has been followed
 
     def check_dataset(self, dataset: Rows | None, order: Facts) -> None:
         """Check the order, and the rows if the dataset is ours. Every rank must call it."""
         if dataset is not None:
             check_ranks(dataset.fingerprint)
-            self._check_fingerprint(dataset)
-        if self._is_version_1 and order.get("padding"):  # it did not count against the budget then
-            self._allow_correction("batches", "batches_per_epoch")
+            self._check_rows({"fingerprint": dataset.fingerprint}, dataset)
+            if self._is_version_1 and order.get("padding"):  # it did not count against the budget then
+                self._refuse(["other batches"], dataset)
         if order:
             self._check(order)
 
@@ -104,11 +96,11 @@ class ResumeCheck:
         row that was trained on is compared, and a change that passes gives just the run that the new files would give.
         """
         if self._is_version_1 and was_seeded(reader.stream):
-            self._allow_correction("rows and their order")
+            self._refuse([_WORDS["stream_seed"]], reader.stream.dataset)
         self._check(order)
         if "fingerprint" in self._compared:
             reader.finish()
-            self._check_fingerprint(reader.stream.dataset)
+            self._check_rows({"fingerprint": reader.stream.fingerprint}, reader.stream.dataset)
             return
         corpus = reader.table.corpus
         files = corpus.listing.files
@@ -116,7 +108,10 @@ class ResumeCheck:
         if "tokenized" in self._compared:
             rows, tokens = self._compared["tokenized"]
             reader.wait(rows + 1)
-            self._check({"first_rows": _hash_of_rows(reader, corpus.token_index.checksum_of_first(tokens))})
+            first_rows = _hash_of_rows(reader, corpus.token_index.checksum_of_first(tokens))
+            self._check_rows({"first_rows": first_rows}, reader.stream.dataset)
+            if "corrections" not in self.stored and reader.table.chunking.layout.unwrapped:
+                self._refuse([_WORDS["first_rows"]], reader.stream.dataset)
 
     def follow_stream(self, reader: StreamReader) -> None:
         """Save a checksum of what is tokenized by now, or the fingerprint once all is. It does not wait."""
@@ -135,36 +130,29 @@ class ResumeCheck:
     def _check(self, facts: Facts) -> None:
         """Refuse facts that differ from the checkpoint's, or else save them. One that the checkpoint lacks passes."""
         if changes := differences(self._compared, facts):
-            raise ValueError(
-                f"The checkpoint was trained with {' and '.join(changes)}, so its place in the epoch means nothing "
-                f"here. {self._advice + ' Or restore' if self._advice else 'Restore'} what it had, or set "
-                "ignore_data_skip=True to go on from the start of the epoch, which repeats some rows and misses others."
-            )
+            self._refuse(changes)
         self.save(facts)
+
+    def _check_rows(self, facts: Facts, dataset: Rows) -> None:
+        """Do `_check` for facts about the rows, which a correction may have changed."""
+        if changes := differences(self._compared, facts):
+            self._refuse(changes, dataset)
+        self._advice = ""
+        self.save(facts)
+
+    def _refuse(self, changes: list[str], dataset: Rows | None = None) -> None:
+        corrections = "" if dataset is None else corrections_since(self.stored, dataset)
+        advice = f"{corrections} {self._advice}".strip()
+        raise ValueError(
+            f"The checkpoint was trained with {' and '.join(changes)}, so its place in the epoch means nothing "
+            f"here. {advice + ' Or restore' if advice else 'Restore'} what it had, or set "
+            "ignore_data_skip=True to go on from the start of the epoch, which repeats some rows and misses others."
+        )
 
     def save(self, facts: Facts) -> None:
         """Put facts into the state that the next checkpoint gets."""
         self._facts |= facts
         self._state.stateful_callbacks[STATE_KEY] = self._facts
-
-    def _check_fingerprint(self, dataset: Rows) -> None:
-        stored = self._compared.get("fingerprint")
-        if self._is_version_1 and stored != dataset.fingerprint and stored == as_released(dataset).fingerprint:
-            self._allow_correction("rows", "fingerprint", "batches_per_epoch")
-        is_old_and_other = stored not in (None, dataset.fingerprint) and self._compared["version"] < 3
-        if is_old_and_other and dataset.report.tokens_scored is not None:
-            self._advice = _CORRECTED_CHAT
-        self._check({"fingerprint": dataset.fingerprint})
-        self._advice = ""
-
-    def _allow_correction(self, what: str, *names: str) -> None:
-        """Warn that version 0.1.0 got `what` wrong, and let the named facts differ from the checkpoint's."""
-        self._compared = {name: value for name, value in self._compared.items() if name not in names}
-        warn(
-            self._args,
-            f"The checkpoint is from hf_multifile 0.1.0, whose {what} for this run have been corrected since. "
-            "The run goes on from its step, but this epoch may repeat some rows and miss others.",
-        )
 
 
 def check_ranks(fingerprint: str) -> None:

@@ -24,12 +24,14 @@ from hf_multifile.data.rows import Rows, table_of, with_table
 from hf_multifile.data.split import Indices, Selection
 from hf_multifile.data.stream import RowStream
 from hf_multifile.training.accumulation import MemoryLimit, run_step
+from hf_multifile.training.answers import generate_answers, holds_its_answers
 from hf_multifile.training.batching import Batching
 from hf_multifile.training.callback import ExactStepsCallback
+from hf_multifile.training.card import as_the_card_expects
 from hf_multifile.training.changes import DataHistory, OnChangedData, require_continuable
+from hf_multifile.training.checkpoints import STATE_KEY, begin_save, checkpoint_to_resume, last_checkpoint
 from hf_multifile.training.checks import (
     check_model,
-    generates_answers,
     is_ours,
     is_sharded,
     model_kind_for,
@@ -38,11 +40,12 @@ from hf_multifile.training.checks import (
     warn,
     warn_of_leaks,
 )
-from hf_multifile.training.evaluation import Evaluation, generate_answers, stock_objective
+from hf_multifile.training.evaluation import Evaluation, stock_objective
 from hf_multifile.training.loader import TOKENS, OrderSampler, StageSampler, Step, make_loader
 from hf_multifile.training.losses import LABEL_ROWS, NO_LOGITS, SOURCES, Scorer, Smoother, SourceLosses, with_sources
 from hf_multifile.training.order import UNKNOWN_STEPS, OrderSettings, data_seed, sampling_strategy
-from hf_multifile.training.resume import STATE_KEY, Checkpoint
+from hf_multifile.training.resume import Checkpoint
+from hf_multifile.training.saving import save_tokenizers, set_up_for_inference, stop_ids
 
 _Base: Any = Trainer if TYPE_CHECKING else object
 _STEP_BATCHES = "step_batches"  # the Trainer takes only dicts, so a Step becomes one with its batches under this key
@@ -65,6 +68,7 @@ class MultiFileTrainerMixin(_Base):
 
     compute_metrics: Any
     label_smoother: Any
+    chooses_checkpoint = True  # so `ExactStepsCallback` need not check the choice, as it does for the stock Trainer
 
     def __init__(
         self,
@@ -107,13 +111,22 @@ class MultiFileTrainerMixin(_Base):
             self.data_collator = _pick_collator(self.train_dataset, self.model)
         self._learn_model_kind(self.train_dataset, self.data_collator)
         if not any(isinstance(callback, ExactStepsCallback) for callback in self.callback_handler.callbacks):
-            self.add_callback(ExactStepsCallback())
+            self.add_callback(callback := ExactStepsCallback())
+            callback.on_init_end(self.args, self.state, self.control, optimizer=self.optimizer)
 
-    def train(self, *args: Any, **kwargs: Any) -> Any:
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Train, or go on from the checkpoint that is given here or else in the arguments.
+
+        True means the last whole checkpoint of the run that was last trained in `output_dir`, and False a new run.
+        """
         if self.on_changed_data == "continue":
             require_continuable(self.train_dataset, self.args)
-        resumed = args[0] if args else kwargs.get("resume_from_checkpoint")
-        self._checkpoint, self._history = Checkpoint.find(resumed, self.args.output_dir), None
+        if resume_from_checkpoint is None and not self.hp_search_backend:
+            resume_from_checkpoint = self.args.resume_from_checkpoint
+        if resume_from_checkpoint:  # a rank may still be writing its part of an earlier run's last checkpoint
+            self.accelerator.wait_for_everyone()
+        resumed = checkpoint_to_resume(resume_from_checkpoint, self.args)
+        self._checkpoint, self._history = Checkpoint.read(resumed), None
         auto_find, batching = self.args.auto_find_batch_size, self.batching
         lowers_budget = auto_find and batching and (batching.has_limit or batching.tokens_per_step)
         self._source_losses = SourceLosses()
@@ -121,7 +134,7 @@ class MultiFileTrainerMixin(_Base):
         self._held_batches = []
         self.args.auto_find_batch_size = auto_find and not lowers_budget
         try:
-            output = super().train(*args, **kwargs)
+            output = super().train(resumed, *args, **kwargs)
         finally:
             self.args.auto_find_batch_size = auto_find
             if isinstance(self.train_dataset, RowStream):
@@ -143,16 +156,25 @@ class MultiFileTrainerMixin(_Base):
         return epochs, *middle, steps
 
     def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        """Save the model, and in a checkpoint also what the epoch has served.
+        """Save the model with its tokenizer, and in a checkpoint also what the epoch has served.
 
-        No callback comes in time for that: by `on_save`, `save_total_limit` has deleted the older checkpoints.
+        No callback comes in time for the last: by `on_save`, `save_total_limit` has deleted the older checkpoints.
         """
-        super().save_model(output_dir, *args, **kwargs)
-        folder, step = Path(output_dir or ""), self.state.global_step
-        facts = self.state.stateful_callbacks.get(STATE_KEY)
+        folder, step = Path(output_dir or self.args.output_dir), self.state.global_step
         is_checkpoint = self.is_in_train and folder.name == f"checkpoint-{step}"
+        if is_checkpoint:
+            begin_save(folder, self.args)
+        set_up_for_inference(self.train_dataset, self.model, self.processing_class)
+        if self.processing_class is None and self.args.should_save:
+            save_tokenizers(self.eval_dataset if self.train_dataset is None else self.train_dataset, folder)
+        super().save_model(output_dir, *args, **kwargs)
+        facts = self.state.stateful_callbacks.get(STATE_KEY)
         if is_checkpoint and self.args.should_save and self._history and facts:
             facts |= self._history.save(folder, step)
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        with as_the_card_expects(self.args, self.state):
+            super().create_model_card(*args, **kwargs)
 
     def hyperparameter_search(
         self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
@@ -340,9 +362,9 @@ class MultiFileTrainerMixin(_Base):
         evaluation.check_once()  # only now is a sharded model ready to run
         is_loss_only = args[0] if args else kwargs.get("prediction_loss_only")
         generates = isinstance(self, Seq2SeqTrainer) and self.args.predict_with_generate and not is_loss_only
-        if answers := generates and generates_answers(evaluation.dataset):
+        if answers := generates and holds_its_answers(inputs, evaluation.dataset, self.model):
             args, kwargs = (), {"prediction_loss_only": True}  # the stock step would generate from the whole row
-        targets = int(self._count_targets(inputs)) if "labels" in inputs else 0
+        targets = int(self._count_targets(inputs)) if "labels" in inputs else None
         scorer = Scorer(inputs.get("labels"), self._shifts_labels)
         can_score = "labels" in inputs and (self._model_kinds or self.label_smoother)
         with scorer.watching(model) if can_score else contextlib.nullcontext():
@@ -350,7 +372,9 @@ class MultiFileTrainerMixin(_Base):
         if loss is not None:
             evaluation.add_batch(loss, targets, scorer.result())
         if answers:
-            logits, labels = generate_answers(self.model, inputs, self.args.device, generation_options(self))
+            evaluation.stop_ids = evaluation.stop_ids or stop_ids(evaluation.dataset, self.model)
+            options = {"eos_token_id": evaluation.stop_ids or None} | generation_options(self)
+            logits, labels = generate_answers(self.model, inputs, self.args.device, options)
         return loss, logits, labels
 
     def evaluation_loop(
@@ -372,7 +396,7 @@ class MultiFileTrainerMixin(_Base):
         require(isinstance(loader.batch_sampler, OrderSampler), "the dataloader", "one of get_test_dataloader", loader)
         dataset, collate = loader.dataset.dataset, loader.collate_fn
         self._learn_model_kind(dataset, collate)
-        return Evaluation(loader, partial(check_model, dataset, self, collate), self._shifts_labels, by_line)
+        return Evaluation(loader, partial(check_model, dataset, self, collate), self._model_kinds, by_line)
 
     def _run_stock_loop(self, evaluation: Evaluation, *args: Any) -> EvalLoopOutput:
         compute_metrics, self._evaluation = self.compute_metrics, evaluation
@@ -406,7 +430,7 @@ class MultiFileTrainerMixin(_Base):
         ranks, steps = num_replicas or args.world_size, self.state.global_step
         if checkpoint or not history or history.dataset is not dataset or ranks != args.world_size:
             history = DataHistory(dataset, self._order_settings(ranks), args, self.on_changed_data)
-            found = Checkpoint.find(checkpoint or True, args.output_dir)
+            found = Checkpoint.read(last_checkpoint(args) if checkpoint in (None, True) else checkpoint)
             require(found or not checkpoint, "checkpoint", "a folder with a trainer_state.json", checkpoint)
             if found and (mismatch := history.mismatch(found)):
                 if checkpoint:

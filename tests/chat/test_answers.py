@@ -6,7 +6,6 @@ The words SCORED and UNSCORED say which tokens count.
 import itertools
 import json
 import re
-from collections import Counter
 
 import pytest
 from chats import TOOLS, byte_tokenizer, call, control_tokens, result, runs, save, say, scored, trl_templates, turns
@@ -14,13 +13,13 @@ from helpers import rows
 
 from hf_multifile import MultiFileChatDataset
 from hf_multifile.chat.template import TODAY
-from hf_multifile.data.rows import table_of
 
 TEMPLATES = trl_templates()
 QUICK = re.compile(r"(qwen3|llama3_1|gptoss|gemma4|glm4moe|deepseekv3|idefics3|qwen2_5_training|qwen3_training)$")
 NEED_PARTS = re.compile(r"idefics|llava|smolvlm(?!_v2)")  # these take each content as a list
 NEED_TEXT = re.compile(r"deepseekv3(_v[2456])?$")  # these take a call's arguments as JSON text
 NEED_NO_CONTENT = re.compile(r"(deepseek_r1.*|deepseekv3_v3)_training")  # these print calls only without a content
+OPTIONAL = ["system", "tools", "reasoning"]
 ASKED, CITY = say("user", "UNSCORED ask"), {"city": "SCORED_city"}
 THOUGHT = {"reasoning_content": "SCORED_reason", "thinking": "SCORED_reason"}
 PLAIN = {
@@ -91,6 +90,17 @@ def as_taken(name, messages):
     return messages
 
 
+def leniently(records, tokenizer):
+    """Return a dataset of the conversations that the template prints, perhaps without their optional parts."""
+    options = {"ignore_parts": OPTIONAL, "on_bad_record": "skip"}
+    return MultiFileChatDataset(save(record for record, _ in records.values()), tokenizer, 10**5, **options)
+
+
+def closed(name, text):
+    """Return a render as it is served. Some templates leave it to the next turn to end an answer."""
+    return re.escape(text) + (r"(<\|user\|>|<\|observation\|>)?" if name.startswith("glm") else "")
+
+
 def kept(records, dataset):
     """Yield the title, record, ids and row of each conversation that is not left out."""
     for row, item in enumerate(dataset):
@@ -114,20 +124,21 @@ def test_ids_are_the_templates_and_the_answers_are_scored(name):
     quote = "".join([*special, prompt.rpartition("?")[2][-60:]])
     quote = re.sub(r"<[^<>]*(think|channel|image|video)[^<>]*>|\[/?THINK\]", "", quote)
     quoting = turns(
-        f"UNSCORED{quote}UNSCORED{quote}", f"SCORED_1{quote}SCORED_2", f"{quote}UNSCORED", f"SCORED_3{quote}"
+        f"UNSCORED{quote}UNSCORED{quote}", f"SCORED_1{quote}SCORED_2", f"{quote}UNSCORED", f"SCORED_3{quote}."
     )
     records = records_for(name, tokenizer, PLAIN | OTHERS | WITH_TOOLS | {"quoting": quoting})
-    dataset = MultiFileChatDataset(save(record for record, _ in records.values()), tokenizer, 10**5)
+    dataset = leniently(records, tokenizer)
     assert len(dataset) >= len(records.keys() - WITH_TOOLS.keys())
     for title, record, ids, item in kept(records, dataset):
-        assert item["input_ids"].tolist() == ids, title
+        assert re.fullmatch(closed(name, tokenizer.decode(ids)), tokenizer.decode(item["input_ids"])), title
+        assert title == "quoting" or item["input_ids"].tolist()[: len(ids)] == ids, title
         pieces = runs(item, tokenizer)
         assert not re.search("(?<!UN)SCORED|70707", "".join(pieces[::2])), title
         assert "UNSCORED" not in "".join(pieces[1::2]), title
         if title in PLAIN:
             assert len(pieces[1::2]) == sum(each["role"] == "assistant" for each in record["messages"]), title
             for piece in pieces[1::2]:  # each ends in a control token, and holds no header
-                assert piece.endswith((*special, "</s>")) or (name.startswith("glm") and piece is pieces[-1]), title
+                assert piece.endswith((*special, "</s>")), title
         if title == "one turn":
             prompt = tokenizer.apply_chat_template(
                 as_taken(name, record["messages"][:1]), tokenize=False, add_generation_prompt=True
@@ -136,7 +147,10 @@ def test_ids_are_the_templates_and_the_answers_are_scored(name):
         if title == "quoting":
             ending = scored(dataset.select([0]), tokenizer)[0][0].partition("SCORED_1")[2]
             said = "".join(pieces[3].partition("SCORED_3")[2].split())  # some put a space into quoted tokens
-            assert (len(pieces[1::2]), said) == (2, "".join((quote + ending).split()))
+            assert (len(pieces[1::2]), said) == (2, "".join(f"{quote}.{ending}".split()))
+            real = tokenizer.apply_chat_template(as_taken(name, turns("a", "b", "c", "d")))["input_ids"]
+            for id_ in tokenizer(ending)["input_ids"][-1:]:  # the quotes add no end of a turn
+                assert item["input_ids"].tolist().count(id_) == real.count(id_) + name.startswith("glm")
     assert dataset.report.conversations_quoting_control_tokens >= ("quoting" in records)
 
 
@@ -146,8 +160,10 @@ def test_control_tokens_need_not_be_single_tokens(name):
     for special in (control_tokens(TEMPLATES[name]), ()):
         tokenizer = byte_tokenizer(special, TEMPLATES[name])
         records = records_for(name, tokenizer, PLAIN | OTHERS | WITH_TOOLS)
-        dataset = MultiFileChatDataset(save(record for record, _ in records.values()), tokenizer, 10**5)
-        found.append(scored(dataset, tokenizer))
+        dataset = leniently(records, tokenizer)
+        found.append(
+            [[*each[:-1], re.sub(r"<\|(user|observation)\|>$", "", each[-1])] for each in scored(dataset, tokenizer)]
+        )
     assert found[0] == found[1]
 
 
@@ -161,7 +177,7 @@ def test_generation_marks_differ_only_in_what_no_model_writes(name):
     prompt = tokenizer.apply_chat_template(turns("?"), tokenize=False, add_generation_prompt=True)
     chosen = PLAIN | {"reasoning": OTHERS["reasoning"]} | {key: WITH_TOOLS[key] for key in ("call", "last call")}
     records = records_for(name, tokenizer, chosen)
-    dataset = MultiFileChatDataset(save(record for record, _ in records.values()), tokenizer, 10**5)
+    dataset = leniently(records, tokenizer)
     for _, record, _, item in kept(records, dataset):
         marks = tokenizer.apply_chat_template(
             as_taken(name, record["messages"]), tools=record["tools"], return_assistant_tokens_mask=True
@@ -215,11 +231,11 @@ AWKWARD = (
 
 
 @pytest.mark.parametrize("name", cases(TEMPLATES))
-def test_each_part_is_printed_or_named_in_a_warning(name):
-    """Each part has a word of its own, so the words that the template's text lacks say which warnings are right."""
+def test_each_part_is_printed_or_makes_the_record_bad(name):
+    """Each part has a word of its own, so the words that the template's text lacks say which records are bad."""
     tokenizer = byte_tokenizer(control_tokens(TEMPLATES[name]), TEMPLATES[name])
     tools = json.loads(json.dumps(TOOLS).replace("UNSCORED tool", "TOOLS_purpose"))
-    records, texts, expected = [], [], Counter()
+    records, texts, needs = [], [], []
     for title, messages in FULL.items():
         record = {"messages": messages, "tools": tools if re.search("call|tools|every", title) else None}
         try:
@@ -230,24 +246,24 @@ def test_each_part_is_printed_or_named_in_a_warning(name):
         lost = {
             word.partition("_")[0] for word in words(json.dumps(record, indent=0).replace("\\n", " ")) - words(text)
         }
-        if lost & {"TURN", "70707"}:
-            expected["left_out"] += 1
-            continue
+        kinds = {"SYSTEM": "system", "TOOLS": "tools", "LAST": "reasoning"}  # earlier reasoning is dropped on purpose
         texts.append(text)
-        kinds = {"SYSTEM": "system", "TOOLS": "tools", "LAST": "reasoning", "EARLY": "earlier_reasoning"}
-        expected.update(kinds[each] for each in (lost - {"EARLY"} if "LAST" in lost else lost))
-    for train_on in ("assistant", "all") if QUICK.match(name) else ("assistant",):
-        dataset = MultiFileChatDataset(save(records), tokenizer, 10**5, train_on=train_on)
-        assert [tokenizer.decode(ids) for ids in rows(dataset)] == texts
-        found = {each.kind: each.conversations for each in table_of(dataset).warnings() if each.kind != "left_open"}
-        assert found == expected
+        needs.append({kinds.get(each, "what cannot be ignored") for each in lost - {"EARLY"}})
+    settings = [("assistant", []), ("assistant", OPTIONAL)]
+    settings += [("all", []), *(("assistant", [part]) for part in OPTIONAL)] if QUICK.match(name) else []
+    for train_on, ignored in settings:
+        options = {"train_on": train_on, "ignore_parts": ignored, "on_bad_record": "skip"}
+        dataset = MultiFileChatDataset(save(records), tokenizer, 10**5, **options)
+        expected = [text for text, parts in zip(texts, needs, strict=True) if parts <= set(ignored)]
+        assert dataset.report.records_skipped == len(texts) - len(expected)
+        for ids, text in zip(rows(dataset), expected, strict=True):
+            assert re.fullmatch(closed(name, text), tokenizer.decode(ids))
 
 
 @pytest.mark.parametrize("name", cases(TEMPLATES))
-def test_no_plain_conversation_is_dropped_or_warned_of(name):
+def test_no_plain_conversation_is_refused(name):
     tokenizer = byte_tokenizer(control_tokens(TEMPLATES[name]), TEMPLATES[name])
     plain = [turns(a, b if b.strip() else a + "!", b, f"{a}.") for a, b in itertools.pairwise(AWKWARD)]
     named = [[each | {"name": "Kim"} for each in messages] for messages in plain]  # these are rendered with markers
     dataset = MultiFileChatDataset(save(plain + named), tokenizer, 10**5)
     assert len(dataset) == 2 * len(plain)
-    assert {each.kind for each in table_of(dataset).warnings()} <= {"left_open"}

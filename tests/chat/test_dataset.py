@@ -27,7 +27,7 @@ from hf_multifile.cli import main
 
 TOKENIZER = byte_tokenizer()
 RNG = random.Random(0)
-CONVERSATIONS = [turns(*(RNG.choice("aé中") * RNG.randint(1, 9) for _ in range(RNG.randint(1, 5)))) for _ in range(60)]
+CONVERSATIONS = [turns(*(RNG.choice("aé中") * RNG.randint(1, 9) for _ in range(RNG.randint(2, 5)))) for _ in range(60)]
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +36,7 @@ def files(tiny_pieces):
 
 
 def chat(max_length=60, files="chat.jsonl", **options):
-    return MultiFileChatDataset(files, TOKENIZER, max_length, **options)
+    return MultiFileChatDataset(files, TOKENIZER, max_length, **{"too_long": "drop"} | options)
 
 
 def plain(messages):
@@ -73,7 +73,7 @@ def test_rows_equal_a_plain_computation_and_every_token_is_counted(max_length, t
         found |= {at.line: (a.tolist(), b.tolist()) for at, (a, b) in zip(dataset.locate(row), parts, strict=True)}
     assert found == expected and (chunking or list(found) == list(expected))
     assert dataset.lengths.tolist() == list(map(len, rows(dataset))) and dataset.lengths.max() <= max_length
-    assert caplog.text.count("They are dropped") == 1
+    assert ("lose every answer" in caplog.text) == (len(expected) < len(fitting))
     reports = [side.report for side in dataset.train_test_split(0.3).values()]
     for each in [dataset.report], reports:
         assert sum(report.tokens for report in each) == sum(len(ids) for ids, _ in whole.values())
@@ -82,11 +82,15 @@ def test_rows_equal_a_plain_computation_and_every_token_is_counted(max_length, t
     assert rows(pickle.loads(pickle.dumps(dataset)), "labels") == rows(dataset, "labels")
 
 
-def test_too_long_may_be_an_error_and_nothing_left_is_one():
-    line = next(line for line, each in enumerate(CONVERSATIONS, 1) if len(plain(each)[0]) > 60)
-    with pytest.raises(BadRecordError, match=f"chat.jsonl, line {line}: the conversation has"):
-        len(chat(too_long="error"))
-    with pytest.raises(ValueError, match="No conversation is left: 60 are over max_length=5"):
+def test_too_long_is_an_error_and_nothing_left_is_one():
+    lengths = [len(plain(each)[0]) for each in CONVERSATIONS]
+    line, count = lengths.index(max(lengths)) + 1, sum(length > 60 for length in lengths)
+    message = f"chat.jsonl, line {line}: the conversation has {max(lengths)} tokens. It is the longest of {count} "
+    with pytest.raises(
+        BadRecordError, match=f"{message}.*{count / 60:.1%}.*max_length={max(lengths)} .*truncate.*drop"
+    ):
+        len(MultiFileChatDataset("chat.jsonl", TOKENIZER, 60))
+    with pytest.raises(ValueError, match="No conversation is left: all 60 are over max_length=5"):
         len(chat(5))
 
 
@@ -143,14 +147,20 @@ def test_the_gradient_is_that_of_the_answers(kind, chunking):
 
 
 def test_load_dataset_and_the_flags():
-    settings = {"tokenizer": TOKENIZER, "max_length": 60, "train_on": "last", "columns": ("messages",)}
+    settings = {
+        "tokenizer": TOKENIZER,
+        "max_length": 60,
+        "too_long": "drop",
+        "train_on": "last",
+        "columns": ("messages",),
+    }
     loaded = datasets.load_dataset("hf_multifile", data_files="chat.jsonl", chat=True, cache_dir="arrow", **settings)
     assert list(loaded["train"]["labels"]) == rows(chat(train_on="last"), "labels")
     flags = (
         "--chat --train_file chat.jsonl --validation_file chat.jsonl --max_length 60 --train_on last --columns messages"
     )
     parser = HfArgumentParser(DataArguments)
-    for chunking, more in (None, ""), ("pack", " --chunking pack"):
+    for chunking, more in (None, " --too_long drop"), ("pack", " --too_long drop --chunking pack"):
         (data,) = parser.parse_args_into_dataclasses((flags + more).split())
         train, evaluation = data.build(TOKENIZER)
         assert rows(train, "labels") == rows(chat(train_on="last", chunking=chunking), "labels")
@@ -164,7 +174,7 @@ def test_the_command_line_shows_what_is_scored(capsys):
     TOKENIZER.save_pretrained("tokenizer")
     Path("t.jinja").write_text("{{ x }}" + CHATML)
     flags = "inspect --chat --tokenizer tokenizer --train_data_files chat.jsonl --max_length 99 --row 0 --json"
-    more = "--chat_template t.jinja --tokens_per_step 500 --epochs 1"
+    more = "--too_long drop --chat_template t.jinja --tokens_per_step 500 --epochs 1"
     assert main([*f"{flags} {more}".split(), "--template_kwargs", '{"x": "Hi"}']) == 0
     found = json.loads(capsys.readouterr().out)["train"]
     dataset = chat(99, chat_template="Hi" + CHATML)

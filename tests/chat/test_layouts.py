@@ -1,4 +1,4 @@
-"""Each layout gives the row of the same conversation written as plain messages, or is named in an error or warning."""
+"""Each layout gives the row of the same conversation written as plain messages, or is a bad record with its cause."""
 
 import json
 from pathlib import Path
@@ -11,7 +11,9 @@ from chats import (
     TOOLS,
     WITH_CALLS,
     byte_tokenizer,
+    call,
     control_tokens,
+    result,
     runs,
     save,
     say,
@@ -53,6 +55,7 @@ def chat(records, template="qwen3", **options):
 
 USE, FUNCTIONS = using(calling(BONN), RAIN), [tool["function"] for tool in TOOLS]
 SHARED = [("human", "Rain?"), ("function_call", json.dumps(BARE)), ("observation", "rain"), ("gpt", "Yes.")]
+CACHED = {"cache_control": {"type": "ephemeral"}}
 SAME = {  # a record, and the same conversation as plain messages
     "arguments as text": (using(calling('{"city":"B\\u00f6nn"}'), RAIN), USE),
     "no arguments": (using(calling(""), RAIN), using(calling({}), RAIN)),
@@ -84,20 +87,52 @@ SAME = {  # a record, and the same conversation as plain messages
         [say("developer", "Be brief."), say("human", "Rain?"), {"role": "GPT", "value": "Yes."}],
         [RULE, ASK, REPLY],
     ),
+    "fine keys": ({"messages": [ASK, REPLY], "id": 7, "label": True, "image": None, "documents": []}, [ASK, REPLY]),
+    "Anthropic": (
+        {
+            "system": [text("Be brief.") | CACHED],
+            "tools": [{"name": "weather", "description": "UNSCORED tool", "input_schema": FUNCTIONS[0]["parameters"]}],
+            "messages": [
+                say("user", [text("Rain?") | CACHED]),
+                say("assistant", [{"type": "tool_use", "id": "a", "name": "weather", "input": BONN, **CACHED}]),
+                say("user", [{"type": "tool_result", "tool_use_id": "a", "content": [text("rain") | CACHED]}]),
+                REPLY,
+            ],
+        },
+        USE | {"messages": [RULE, *USE["messages"]]},
+    ),
+    "a result and a question": (
+        using(calling(BONN), say("user", [{"type": "tool_result", "content": "rain"}, text("Rain?")])),
+        using(calling(BONN), RAIN, ASK),
+    ),
+    "a refusal": ([ASK, say("assistant", None, refusal="Yes.")], [ASK, REPLY]),
+    "a refusal part": ([ASK, say("assistant", [text("Yes.", "refusal", "refusal")])], [ASK, REPLY]),
+    "thinking before a call": (
+        {"messages": [ASK, say("function_call", f"<think>\nHm.\n</think>\n\n{json.dumps(BARE)}")], "tools": TOOLS},
+        {"messages": [ASK, calling(BONN) | {"reasoning_content": "Hm."}], "tools": TOOLS},
+    ),
+    "an empty instruction": ({"instruction": "", "input": "Rain?", "output": "Yes."}, [ASK, REPLY]),
+    "an input": ({"instruction": "Say", "input": "Rain?", "output": "Yes."}, [say("user", "Say\n\nRain?"), REPLY]),
     "empty keys": ({"messages": [ASK, REPLY], "images": [], "history": [], "label": None, "system": ""}, [ASK, REPLY]),
 }
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "qwen3_5_think", "llama3_1"])
 def test_a_layout_gives_the_row_of_plain_messages(template):
-    dataset, tokenizer = chat([record for record, _ in SAME.values()], template)
+    dataset, tokenizer = chat([record for record, _ in SAME.values()], template, ignore_parts="reasoning")
     plain = [each if isinstance(each, dict) else {"messages": each} for _, each in SAME.values()]
     for title, item, record in zip(SAME, dataset, plain, strict=True):
         expected = tokenizer.apply_chat_template(record["messages"], tools=record.get("tools"), tokenize=False)
         assert "".join(runs(item, tokenizer)) == expected, title
-    assert {each.kind for each in table_of(dataset).warnings()} <= {"reasoning"}
     labels = rows(dataset, "labels")
-    assert labels == rows(chat(plain, template)[0], "labels")
+    assert labels == rows(chat(plain, template, ignore_parts="reasoning")[0], "labels")
+
+
+def test_results_come_in_the_order_of_their_calls():
+    asking, first, second = call(BONN, {"city": "Rom"}), result("rain"), result("sun", 1)
+    dataset, tokenizer = chat([using(asking, second, first), using(asking, first, second)])
+    expected = tokenizer.apply_chat_template([ASK, asking, first, second, REPLY], tools=TOOLS)["input_ids"]
+    assert rows(dataset) == [expected] * 2
 
 
 def test_calls_in_several_turns_are_one_turn():
@@ -115,7 +150,9 @@ def test_calls_in_several_turns_are_one_turn():
     ["deepseekv3", CHATML.replace("m.content", "m.content }}{{ m.tool_calls[0].function.arguments if m.tool_calls")],
 )
 def test_arguments_are_text_for_a_template_that_fails_on_an_object(template):
-    dataset, _ = chat([using(calling('{"city":"Bonn"}'), RAIN), using(calling(BONN), RAIN)], template)
+    dataset, _ = chat(
+        [using(calling('{"city":"Bonn"}'), RAIN), using(calling(BONN), RAIN)], template, ignore_parts="tools"
+    )
     assert '{"city":"Bonn"}' in dataset.show(0) and '{"city": "Bönn"}' in dataset.show(1)
 
 
@@ -141,7 +178,7 @@ def test_system_and_history_go_with_named_columns(name):
     write("a.csv", 'query,response,system,history,id\nRain?,Yes.,Be brief.,"[[""Sun?"", ""No.""]]",7\n')
     dataset, tokenizer = chat(name, columns=("query", "response"))
     assert rows(dataset) == [tokenizer.apply_chat_template([RULE, *EARLIER, ASK, REPLY])["input_ids"]]
-    assert (table_of(dataset).unused_keys(), table_of(dataset).warnings()) == (["id"], [])
+    assert table_of(dataset).unused_keys() == ["id"]
 
 
 def test_each_switch_turns_scoring_off_or_on():
@@ -151,12 +188,13 @@ def test_each_switch_turns_scoring_off_or_on():
         {"loss_mask": 0},
         {"loss_weight": 0.0},
         {"weight": "0"},
+        {"loss_scale": 0},
+        {"training": False},
         {"weight": 1, "loss": "false"},
     ]
-    on = [{"loss": True}, {"loss_weight": 1.0}, {"weight": "1"}, {"train": None}]
+    on = [{"loss": True}, {"loss_weight": 1.0}, {"weight": "1"}, {"train": None}, {"loss_scale": 1}]
     dataset, tokenizer = chat([[ASK | {"loss_weight": 0}, EARLIER[1] | each, ASK, REPLY] for each in off + on], CHATML)
     assert list(map(len, scored(dataset, tokenizer))) == [1] * len(off) + [2] * len(on)
-    assert not table_of(dataset).warnings()
 
 
 def test_a_records_own_variables_count_over_the_datasets():
@@ -196,7 +234,7 @@ def test_a_records_own_variables_count_over_the_datasets():
     ],
 )
 def test_a_record_that_cannot_be_read_is_bad_and_may_be_skipped(record, cause):
-    template = "{{ raise_exception('no') if fail }}" + WITH_CALLS
+    template = "{{ raise_exception('no') if fail }}{{ tools | tojson }}" + WITH_CALLS
     with pytest.raises(BadRecordError, match=f"chat.jsonl, line 2: .*{cause}"):
         len(chat([USE, record], template)[0])
     assert len(chat("chat.jsonl", template, on_bad_record="skip")[0]) == 1
@@ -205,35 +243,47 @@ def test_a_record_that_cannot_be_read_is_bad_and_may_be_skipped(record, cause):
 @pytest.mark.parametrize(
     "keys, words",
     [
-        ({"label": False}, ['"label"', "filters="]),
-        ({"chosen": REPLY, "rejected": REPLY}, ['"chosen"', '"rejected"']),
-        ({"images": ["a.png"], "Audios": ["a.wav"], "video": "a.mp4"}, ['"images"', '"audios"', '"video"']),
-        ({"history": [["a", "b"]]}, ['"history"']),
-        ({"messages": [RULE, ASK, REPLY], "system": "Another."}, ['"system"']),
-        ({"messages": [ASK | {"train": True}, REPLY | {"loss_scale": 2}]}, ['"train"', '"loss_scale"']),
-        ({"messages": None, "prompt": "a", "completion": "b", "tools": TOOLS}, ['"tools"']),
+        ({"label": False}, ["label"]),
+        ({"chosen": REPLY, "rejected": REPLY}, ["chosen", "rejected"]),
+        ({"images": ["a.png"], "Audios": ["a.wav"], "video": "a.mp4"}, ["audios", "images", "video"]),
+        ({"messages": [ASK, REPLY | {"images": ["a.png"]}]}, ["images"]),
+        ({"history": [["a", "b"]]}, ["history"]),
+        ({"messages": [RULE, ASK, REPLY], "system": "Another."}, ["system"]),
+        ({"messages": [ASK | {"train": True}, REPLY | {"loss_scale": 2}]}, ["train", "loss_scale"]),
+        ({"messages": None, "prompt": "a", "completion": "b", "tools": TOOLS}, ["tools"]),
     ],
 )
-def test_a_key_that_changes_the_meaning_gets_one_warning(keys, words, caplog):
+def test_a_key_that_changes_the_meaning_makes_the_record_bad(keys, words):
     record = {"messages": [ASK, REPLY]}
-    assert len(chat([record | {"id": 1}, record | keys, record | keys], CHATML)[0]) == 3
-    (message,) = caplog.messages
-    assert all(word in message for word in ["2 conversation(s)", "chat.jsonl, line 2", *words])
+    assert_bad_unless_ignored([record | {"id": 1}, record | keys], CHATML, words, f'it has the key "{words[0]}"')
 
 
-def test_a_filter_uses_its_key_and_a_table_warns_only_of_values(caplog):
-    records = [{"messages": [ASK, REPLY], "label": label, "images": None, "id": 1} for label in (False, True, True)]
-    records[2]["images"] = [{"bytes": b"\xff"}]
+def assert_bad_unless_ignored(records, template, parts, cause):
+    """The second record must be bad, and the error must say just what to pass."""
+    with pytest.raises(BadRecordError, match=f"chat.jsonl, line 2: {cause}") as error:
+        len(chat(records, template)[0])
+    assert f"ignore_parts={json.dumps(parts)}" in str(error.value)
+    assert len(chat("chat.jsonl", template, ignore_parts=parts)[0]) == 2
+    assert len(chat("chat.jsonl", template, ignore_parts=parts[1:], on_bad_record="skip")[0]) == 1
+
+
+def test_a_filter_uses_its_key_and_in_a_table_only_values_count():
+    records = [{"messages": [ASK, REPLY], "label": label, "image": None, "id": 1} for label in (False, True, True)]
+    records[2]["image"] = {"bytes": b"\xff"}
     pq.write_table(pa.Table.from_pylist(records), "a.parquet")
-    dataset, _ = chat("a.parquet", CHATML, filters="label==true")
-    assert len(dataset) == 2 and table_of(dataset).unused_keys() == ["id", "images"]
-    (message,) = caplog.messages
-    assert message.startswith('1 conversation(s) have the key "images"') and "line 3" in message
+    with pytest.raises(BadRecordError, match='line 1: it has the key "label".*filters="label==true"'):
+        len(chat("a.parquet", CHATML)[0])
+    with pytest.raises(BadRecordError, match='line 3: it has the key "image"'):
+        len(chat("a.parquet", CHATML, filters="label==true")[0])
+    dataset, _ = chat("a.parquet", CHATML, filters="label==true", ignore_parts="Image")
+    assert len(dataset) == 2 and table_of(dataset).unused_keys() == ["id", "image"]
 
 
-def test_preference_data_without_an_answer_is_named_in_the_error():
-    with pytest.raises(ValueError, match='No conversation is left: 1 have nothing to score.*"chosen"'):
-        len(chat([{"messages": [ASK], "chosen": REPLY, "rejected": REPLY}])[0])
+@pytest.mark.parametrize("messages", [[ASK], [ASK, REPLY | {"weight": 0}]])
+def test_a_conversation_with_nothing_to_score_is_bad(messages):
+    with pytest.raises(BadRecordError, match="line 2: it has nothing to score"):
+        len(chat([[ASK, REPLY], messages])[0])
+    assert chat("chat.jsonl", on_bad_record="skip")[0].report.skipped == {"bad records": 1}
 
 
 THINKING, TAGGED = REPLY | {"reasoning_content": "Look."}, say("assistant", "<think>Look <b>it</b> up.</think>Two.")
@@ -247,66 +297,62 @@ THINKING, TAGGED = REPLY | {"reasoning_content": "Look."}, say("assistant", "<th
         ("gptoss", [ASK, calling(BONN, {"days": 2})], "a tool call"),
         ("qwen3", [ASK, REPLY, say("critic", "No."), REPLY], 'a turn of the role "critic"'),
         ("qwen3", [ASK, say("assistant", "Well. <think>Hm.</think>Two.")], "an answer's text"),
+        ("qwen3", [ASK, say("assistant", "", function_calls="weather()")], "a tool call"),
+        ("qwen3", [ASK, say("assistant", "<think>a</think>One.<think>b</think>Two.")], "an answer's text"),
         ("phi3_5", [ASK, REPLY, say("tool", 42), REPLY], "a tool result"),
         (CHATML.replace("m.content", "m.content[:40]"), turns("a", "long " * 9), "an answer's text"),
         (CHATML.replace("m.content", "m.content[:40]"), turns("long " * 9, "a"), "a turn of the user"),
     ],
 )
 @pytest.mark.parametrize("train_on", ["assistant", "all"])
-def test_a_conversation_with_an_unprinted_turn_is_left_out(template, record, part, train_on, caplog):
+def test_a_conversation_with_an_unprinted_turn_is_bad(template, record, part, train_on):
     save([[ASK, REPLY], record, record])
-    for files_tokenized in (1, 0):
-        caplog.clear()
-        report = chat("chat.jsonl", template, train_on=train_on)[0].report
-        assert (report.rows, report.files_tokenized) == (1, files_tokenized)
-        assert list(report.dropped) == ["in 2 conversation(s) that the template does not print whole"]
-        (message,) = caplog.messages
-        assert all(word in message for word in ("2 conversation(s)", part, "chat_template=", "chat.jsonl, line 2"))
-
-
-def test_it_is_an_error_if_all_are_left_out():
-    with pytest.raises(ValueError, match="No conversation is left.* a tool call.*chat_template=.*chat.jsonl, line 1"):
-        len(chat([USE], "smollm2", on_bad_record="skip")[0])
+    options = {"train_on": train_on, "ignore_parts": ["system", "tools", "reasoning"]}
+    with pytest.raises(BadRecordError, match=f"chat.jsonl, line 2: the template does not print {part}") as error:
+        len(chat("chat.jsonl", template, **options)[0])
+    assert "chat_template=" in str(error.value) and "ignore_parts" not in str(error.value)
+    report = chat("chat.jsonl", template, on_bad_record="skip", **options)[0].report
+    assert (report.rows, report.skipped, report.files_tokenized) == (1, {"bad records": 2}, 0)
 
 
 @pytest.mark.parametrize(
-    "template, record, words",
+    "template, record, part",
     [
-        ("deepseek_r1_distill", [ASK, TAGGED], "without their reasoning"),
-        ("deepseek_r1_distill", [RULE, RULE | {"content": "b"}, ASK, REPLY], "without the system message"),
-        ("smollm2", [ASK, THINKING, ASK, THINKING], "without their reasoning"),
-        ("smollm2", using(), "without their tools"),
-        ("qwen3", [ASK, THINKING, ASK, THINKING], "earlier turns"),
-        ("qwen3", [ASK, TAGGED, ASK, TAGGED], "earlier turns"),
+        ("deepseek_r1_distill", [ASK, TAGGED], "reasoning"),
+        ("deepseek_r1_distill", [RULE, RULE | {"content": "b"}, ASK, REPLY], "system"),
+        ("smollm2", [ASK, THINKING, ASK, THINKING], "reasoning"),
+        ("smollm2", using(), "tools"),
     ],
 )
-def test_a_conversation_stays_without_its_system_message_tools_or_reasoning(template, record, words, caplog):
-    assert len(chat([[ASK, REPLY], record], template)[0]) == 2
-    (message,) = caplog.messages
-    assert message.startswith("1 conversation(s)") and words in message and "chat.jsonl, line 2" in message
+def test_an_unprinted_system_message_tools_or_reasoning_make_the_record_bad(template, record, part):
+    assert_bad_unless_ignored([[ASK, REPLY], record], template, [part], f"the template does not print .*{part}")
 
 
-def test_findings_follow_their_conversations_through_pieces_files_and_splits(tiny_pieces):
+@pytest.mark.parametrize("answer", [THINKING, TAGGED])
+def test_a_template_may_drop_the_reasoning_of_earlier_turns(answer, caplog):
+    assert chat([[ASK, answer, ASK, answer]])[0].show(0).count("Look") == 1 and not caplog.text
+
+
+def test_bad_conversations_are_skipped_in_any_piece_and_file(tiny_pieces):
     files = [
         save([turns(f"{name}{at}", "a") + [calling(BONN)] * (at % 7 == 3) for at in range(size)], f"{name}.jsonl")
         for name, size in (("a", 2), ("b", 4), ("c", 4), ("d", 60))
     ]
     tokenizer = byte_tokenizer()
     for chosen in files, files[2:]:  # the second finds only some of a piece's parts
-        dataset = MultiFileChatDataset(chosen, tokenizer, 999)
+        dataset = MultiFileChatDataset(chosen, tokenizer, 999, on_bad_record="skip")
         lines = [(name, at + 1) for name in chosen for at in range(Path(name).read_text().count("\n"))]
         assert [dataset.locate(row)[0] for row in range(len(dataset))] == [each for each in lines if each[1] % 7 != 4]
-    sides = dataset.train_test_split(0.5, by="document").values()
-    assert sum(each.conversations for side in sides for each in table_of(side).warnings()) == 10
+    assert dataset.report.records_skipped == 10
 
 
 def test_a_truncation_that_cuts_off_every_answer_is_named(caplog):
-    save([turns("long " * 20, "a"), turns("a", "b"), [ASK]])
-    with pytest.raises(ValueError, match="left: 2 lose every answer by truncation to max_length=5 and 1 have nothing"):
+    save([turns("long " * 20, "a"), turns("a", "b")])
+    with pytest.raises(ValueError, match="left: all 2 lose every answer by truncation to max_length=5"):
         len(MultiFileChatDataset("chat.jsonl", byte_tokenizer(), 5, too_long="truncate"))
     dataset = MultiFileChatDataset("chat.jsonl", byte_tokenizer(), 50, too_long="truncate")
     assert "in 1 conversation(s) truncated before any answer" in dataset.report.dropped
-    assert "1 lose every answer by truncation to max_length=50" in caplog.text and "0 are" not in caplog.text
+    assert "1 of 2 conversations lose every answer by truncation to max_length=50" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -322,22 +368,8 @@ def test_a_truncation_that_cuts_off_every_answer_is_named(caplog):
 )
 def test_what_a_template_prints_rightly_reaches_it_as_it_is(template, record):
     dataset, tokenizer = chat([record], template)
-    assert rows(dataset) == [tokenizer.apply_chat_template(record["messages"], tools=record.get("tools"))["input_ids"]]
-
-
-@pytest.mark.parametrize(
-    "answer, words",
-    [
-        (say("assistant", "", function_calls="weather()"), "does not print a tool call"),
-        (say("assistant", None, refusal="No."), "does not print an answer's text"),
-        (say("assistant", "<think>a</think>One.<think>b</think>Two."), "does not print an answer's text"),
-        (REPLY | {"images": ["a.png"]}, 'the key "images"'),
-        (REPLY | {"training": False}, "1 have nothing to score"),
-    ],
-)
-def test_a_rarer_part_of_an_answer_is_not_lost_in_silence(answer, words, caplog):
-    len(chat([{"messages": [ASK, answer]}, {"messages": [ASK, REPLY]}])[0])
-    assert words in caplog.text
+    ids = tokenizer.apply_chat_template(record["messages"], tools=record.get("tools"))["input_ids"]
+    assert rows(dataset) == [ids + tokenizer("<|user|>" * (template == "glm4moe"))["input_ids"]]
 
 
 def test_reasoning_and_arguments_are_found_beside_an_empty_key():

@@ -28,7 +28,7 @@ def each(body, prompt=""):
 def test_train_on_and_weights():
     muted = [*TWO[:3], say("assistant", "d", weight=0)]
     assert answers(TWO, muted) == [[f"b{END}", f"d{END}"], [f"b{END}"]]
-    assert answers(TWO, muted, [*TWO, say("user", "e")], train_on="last") == [[f"d{END}"]] * 2
+    assert answers(TWO, muted, [*TWO, say("user", "e")], train_on="last", on_bad_record="skip") == [[f"d{END}"]] * 2
     whole = TOKENIZER.apply_chat_template(muted, tokenize=False).removeprefix("<|im_start|>")
     assert answers(muted, train_on="all") == [[whole]]
     assert answers({"prompt": TWO[:3], "completion": TWO[3:]}) == [[f"d{END}"]]
@@ -50,11 +50,12 @@ def test_shapes_of_template(template, expected):
     assert answers(TWO, chat_template=template) == [expected]
 
 
-def test_an_open_last_turn_is_said(caplog):
-    answers(TWO)
-    assert not caplog.text
-    answers(TWO, TWO[:3], chat_template=each("<|{{ m.role }}|>{{ m.content }}", "<|assistant|>"))
-    assert "leaves the last turn of 1 conversation(s) open" in caplog.text
+@pytest.mark.parametrize("train_on", ["assistant", "all"])
+def test_an_open_last_turn_gets_the_token_that_ends_the_others(train_on):
+    template = each("<|{{ m.role }}|>{{ m.content }}", "<|assistant|>")
+    tokenizer = byte_tokenizer(["<|user|>", "<|assistant|>"], template)
+    dataset = chat(TWO, TWO[:3], tokenizer=tokenizer, train_on=train_on)
+    assert dataset.show(0).endswith("d<|user|>⟧") and dataset.show(1).endswith(("<|user|>⟧c", "<|user|>c⟧"))
 
 
 @pytest.mark.parametrize("more", [{}, {"name": "another path"}])
@@ -150,7 +151,9 @@ def test_the_date_is_fixed():
 
 
 def test_named_templates_files_and_empty_tools():
-    tokenizer = byte_tokenizer(template={"default": CHATML, "tool_use": "T{{ tools | length }}" + WITH_CALLS})
+    tokenizer = byte_tokenizer(
+        template={"default": CHATML, "tool_use": "T{{ tools | length }}{{ tools | tojson }}" + WITH_CALLS}
+    )
     used = {"messages": [TWO[0], call({}), result("r"), TWO[1]], "tools": TOOLS}
     dataset = chat({"messages": TWO, "tools": []}, used, tokenizer=tokenizer)
     assert [dataset.show(row)[:2] for row in (0, 1)] == ["<|", "T1"]

@@ -184,7 +184,10 @@ def test_pairs(inspect, page, tiny_pieces):
     check_histogram(found["document_lengths"][1], [len(target) + 2 for _, target in pairs], 20)
     assert passages(found) == [[(text(pairs[0][0]), False)], [(f"<s> {text(pairs[0][1][:18])} </s>", True)]]
     assert (found["assumed"]["formats"], found["assumed"]["delimiter"]) == ({"text": 1}, "\t")
-    assert inspect(flags)["report"]["rows"] == sum(len(target) <= 18 for _, target in pairs)
+    assert inspect(f"{flags} --too_long drop")["report"]["rows"] == sum(len(target) <= 18 for _, target in pairs)
+    (refusal,) = (each for each in inspect(flags)["warnings"] if each["kind"] == "too_long")
+    assert refusal["share"] == 33 / 90 and "33 pair(s) over" in refusal["message"] and "p.tsv" in refusal["message"]
+    assert "a longer one is an error" in " ".join(page(flags).split())
     held_out = inspect(f"{flags} --validation_split_percentage 30 --validation_split_by document")
     assert sum(bar["documents"] for bar in held_out["document_lengths"][1]["bars"]) == held_out["report"]["documents"]
     write("sources.txt", "5 6\n7\n")
@@ -194,7 +197,7 @@ def test_pairs(inspect, page, tiny_pieces):
 
 def test_chat(inspect, page):
     chats = [[[10, 11], [12], [13], [14, 15]], [[20], [21]], [[30] * 40, [31]]]
-    flags = write_chats(chats) + " --max_length 30 --row 0"
+    flags = write_chats(chats) + " --max_length 30 --too_long drop --row 0"
     first = [("<s> 6 10 11 </s> <s> 7", False), ("12 </s>", True), ("<s> 6 13 </s> <s> 7", False), ("14 15 </s>", True)]
     found = inspect(flags)
     assert passages(found) == [first] and kinds(found) == ["dropped"]
@@ -287,10 +290,15 @@ def test_the_steps_are_the_stock_trainers(inspect, tok):
 def test_the_steps_of_pairs_and_conversations_are_the_trainers(kind, inspect, tok):
     pairs = write_pairs("p.tsv", 90, 30)
     if kind == "pairs":
-        flags, train = "--pairs --train_data_files p.tsv", MultiFilePairDataset("p.tsv", tok, 25)
+        flags, train = "--pairs --train_data_files p.tsv", MultiFilePairDataset("p.tsv", tok, 25, too_long="drop")
     else:
-        flags, train = write_chats(pairs), MultiFileChatDataset("chat.jsonl", tok, 25, chat_template=TEMPLATE)
-    found = inspect(f"{flags} --max_length 25 --max_tokens 70 --gradient_accumulation_steps 2 --epochs 2")
+        flags, train = (
+            write_chats(pairs),
+            MultiFileChatDataset("chat.jsonl", tok, 25, chat_template=TEMPLATE, too_long="drop"),
+        )
+    found = inspect(
+        f"{flags} --max_length 25 --too_long drop --max_tokens 70 --gradient_accumulation_steps 2 --epochs 2"
+    )
     model, args = tiny_model("t5" if kind == "pairs" else "gpt2"), arguments(accumulation=2)
     trainer = MultiFileTrainer(model, args, train_dataset=train, batching=Batching(70))
     assert found["steps"] == trainer.train().global_step > 4
@@ -362,7 +370,7 @@ weights: {web: 100, "talk\\e": 1, lines: 1}
     assert [each["of"] for each in found["document_lengths"]] == ["document", "conversation"]
     check_histogram(found["document_lengths"][1], [8, 47], 16)
     of_talk, of_mix = found["warnings"]
-    assert (of_talk["source"], of_talk["share"]) == ("talk\x1b", 47 / 55) and "Raise --max_length" in of_talk["message"]
+    assert (of_talk["source"], of_talk["share"]) == ("talk\x1b", 0.5) and "Pass max_length=47" in of_talk["message"]
     assert of_mix["message"].endswith("Change weights, or set total_tokens.")
     shown = page(f"{flags} --row", *map(str, range(found["report"]["rows"])))
     assert "Assumed for source lines\n  files           b.txt\n  format          text (1 file), in utf-16\n" in shown
@@ -429,16 +437,17 @@ def test_a_folder_that_is_mostly_passed_over_is_a_warning(inspect):
     assert 'such as repo/src/b.py. To take them, give a pattern such as "repo/**/*.py".' in warning["message"]
 
 
-def test_what_conversations_lose_is_a_warning(inspect, page):
+def test_what_conversations_lose_is_an_error_or_is_shown(inspect, page):
     flags = write_chats([[[10], [11]]]) + " --max_length 30"
     plain = json.loads(Path("chat.jsonl").read_text())
     call = {"type": "function", "function": {"name": "stock", "arguments": {"item": "rope"}}}
     calling = {"messages": [plain["messages"][0], {"role": "assistant", "content": "12", "tool_calls": [call]}]}
     write("chat.jsonl", "\n".join(map(json.dumps, [plain | {"label": False, "rater\x1b": 3}, calling])))
+    assert 'line 1: it has the key "label"' in page(flags, status=1)
+    assert "line 2: the template does not print a tool call" in page(f"{flags} --ignore_parts label", status=1)
+    flags += " --ignore_parts label --on_bad_record skip"
     found = inspect(flags)
-    warnings = {each["kind"]: each for each in found["warnings"]}
-    assert (list(warnings), warnings["left_out"]["share"]) == (["dropped", "left_out", "label"], 0.5)
-    assert "--chat_template" in warnings["dropped"]["message"] and "line 2" in warnings["left_out"]["message"]
+    assert [(each["kind"], each["share"]) for each in found["warnings"]] == [("skipped", 0.5)]
     assert found["assumed"]["unused_keys"] == ["label", "rater\\x1b"]
     assert "  unused keys     label, rater\\x1b\n" in page(flags)
     flags = write_chats([[[10], [11]], [[30] * 40, [31]]]) + " --max_length 30 --too_long truncate"

@@ -166,7 +166,10 @@ def test_a_split_by_prompt_keeps_the_answers_to_a_prompt_together(tiny_pieces):
 
 def test_a_split_by_prompt_passes_over_conversations_without_an_answer():
     records = [turns(f"q{at}", "a") for at in range(20)]
-    datasets = (MultiFileChatDataset(save(each), byte_tokenizer(), 99) for each in (records, [*records, turns("q")]))
+    datasets = (
+        MultiFileChatDataset(save(each), byte_tokenizer(), 99, on_bad_record="skip")
+        for each in (records, [*records, turns("q")])
+    )
     first, second = (rows(dataset.train_test_split(0.3, by="prompt")["test"]) for dataset in datasets)
     assert first == second
 

@@ -11,6 +11,7 @@ from helpers import (
     documents,
     jsonl,
     number_tokenizer,
+    pairs_in,
     rows,
     same_weights,
     text,
@@ -92,7 +93,7 @@ def test_pairs_are_equal_by_both_texts(tok):
     write("a.tsv", "5 6\t7\n5\t6 7\n5 6\t8\n5 6\t7\n9\t7\n")
     pairs = MultiFilePairDataset("a.tsv", tok, 9)
     unique = pairs.deduplicate(against=MultiFilePairDataset(write("b.tsv", "9\t7\n5 6\t9\n"), tok, 9))
-    assert list(zip(rows(unique), rows(unique, "labels"), strict=True)) == [([5, 6], [7]), ([5], [6, 7]), ([5, 6], [8])]
+    assert pairs_in(unique) == [([5, 6], [7]), ([5], [6, 7]), ([5, 6], [8])]
     assert unique.report.dropped == {"duplicates": 5}
 
 

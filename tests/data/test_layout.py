@@ -37,8 +37,9 @@ def test_causal_rows(count, min_tokens, wrap, own_bos):
 
 
 @pytest.mark.parametrize("min_tokens", [1, 3])
-def test_masked_rows_mark_their_separators(min_tokens):
-    lines = write_lines(400, 0)
+@pytest.mark.parametrize("own_bos", [0, 0.5])
+def test_masked_rows_mark_their_separators(min_tokens, own_bos):
+    lines = [[id_ for id_ in ids if id_ not in (BOS, EOS)] for ids in write_lines(400, own_bos)]
     marked = [pair for ids in lines if len(ids) >= min_tokens for pair in [*((id_, 0) for id_ in ids), (EOS, 1)]]
     tokenizer = number_tokenizer("<s> $A </s>")
     dataset = MultiFileDataset("a.txt", tokenizer, BLOCK + 2, sample_by="line", min_tokens=min_tokens, mlm=True)

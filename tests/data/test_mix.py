@@ -172,7 +172,7 @@ def test_a_split_of_overlapping_sources_is_warned_of(numbered, caplog):
 
 
 def test_evaluating_a_mix_keeps_long_pairs(tok):
-    pairs = MultiFilePairDataset(write("a.tsv", "5\t6\n5 6 7 8 9\t6\n7\t8\n"), tok, 3)
+    pairs = MultiFilePairDataset(write("a.tsv", "5\t6\n5 6 7 8 9\t6\n7\t8\n"), tok, 3, too_long="drop")
     trainer = MultiFileSeq2SeqTrainer(tiny_model("t5"), arguments(), train_dataset=pairs)
     assert len(mix([pairs])) == 2 and len(trainer.predict(mix([pairs])).label_ids) == 3
     assert trainer.evaluate(mix([pairs]))["eval_loss"] == pytest.approx(trainer.evaluate(pairs)["eval_loss"])

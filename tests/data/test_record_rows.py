@@ -1,12 +1,25 @@
 import gzip
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
 from chats import byte_tokenizer, save, turns
-from helpers import GPT2, T5, number_tokenizer, real_tokenizer, rows, text, tiny_model, write, write_pairs
+from helpers import (
+    EOS,
+    GPT2,
+    T5,
+    number_tokenizer,
+    pairs_in,
+    real_tokenizer,
+    rows,
+    text,
+    tiny_model,
+    write,
+    write_pairs,
+)
 
 from hf_multifile import BadRecordError, MultiFileChatDataset, MultiFileDataset, MultiFilePairDataset, mix
 from hf_multifile.data.rows import table_of
@@ -36,16 +49,18 @@ def test_every_way_to_store_pairs(tok, tiny_pieces):
         ("w/*.en*", {"target_files": "w/*.de*"}),
         ("w.tar.gz::*.en*", {"target_files": "w.tar.gz::*.de*"}),
     ]:
-        assert both(MultiFilePairDataset(files, tok, 99, **options)) == pairs
+        assert pairs_in(MultiFilePairDataset(files, tok, 99, **options)) == pairs
 
 
 def test_ids_are_the_tokenizers_own():
     t5, gpt2 = real_tokenizer(T5), real_tokenizer(GPT2)
     source, target = '"A dog runs.', "Ein Hund läuft über die Wiese."
     write("a.tsv", f"{source}\t{target}\n")
-    for target_tokenizer in (t5, gpt2):
+    for target_tokenizer, end in (t5, []), (gpt2, [gpt2.eos_token_id]):  # GPT-2's puts nothing after a text
         dataset = MultiFilePairDataset("a.tsv", t5, 99, source_prefix="translate: ", target_tokenizer=target_tokenizer)
-        assert both(dataset) == [(t5(f"translate: {source}").input_ids, target_tokenizer(text_target=target).input_ids)]
+        assert both(dataset) == [
+            (t5(f"translate: {source}").input_ids, target_tokenizer(text_target=target).input_ids + end)
+        ]
     cut = MultiFilePairDataset("a.tsv", t5, 4, too_long="truncate")[0]
     expected = t5(source, text_target=target, truncation=True, max_length=4)
     assert (cut["input_ids"].tolist(), cut["labels"].tolist()) == (expected.input_ids, expected.labels)
@@ -62,9 +77,9 @@ def test_target_mode_and_languages_are_in_the_key():
 
     tokenizer = number_tokenizer()
     tokenizer.__class__ = Languages
-    assert both(MultiFilePairDataset(write("a.tsv", "50\t50\n"), tokenizer, 9)) == [([50], [51])]
+    assert pairs_in(MultiFilePairDataset(write("a.tsv", "50\t50\n"), tokenizer, 9)) == [([50], [51])]
     tokenizer.tgt_lang = "fr"
-    assert both(MultiFilePairDataset("a.tsv", tokenizer, 9)) == [([50], [52])]
+    assert pairs_in(MultiFilePairDataset("a.tsv", tokenizer, 9)) == [([50], [52])]
 
 
 def test_sources_alone(tok):
@@ -78,7 +93,7 @@ def test_sources_alone(tok):
 
 def test_a_blank_side_is_left_out_as_a_pair(tok):
     dataset = MultiFilePairDataset(write("a.en", "5\n\n7\n8\n"), tok, 9, target_files=write("a.de", "15\n16\n \n18\n"))
-    assert (both(dataset), dataset.report.records_skipped) == ([([5], [15]), ([8], [18])], 2)
+    assert (pairs_in(dataset), dataset.report.records_skipped) == ([([5], [15]), ([8], [18])], 2)
     assert dataset.locate(1) == [("a.en", 4)]
 
 
@@ -96,10 +111,55 @@ def test_bad_pairs(tok, tiny_pieces):
 
 def test_length_filters(tok):
     write("a.tsv", "5\t6 7\n5 6\t6 7\n5 6\t6 7 8\n")
-    dataset = MultiFilePairDataset("a.tsv", tok, 2, min_tokens=2)
-    assert (both(dataset), dataset.report.tokens_dropped) == ([([5, 6], [6, 7])], 8)
-    with pytest.raises(BadRecordError, match="line 3: the target has 3 tokens"):
-        len(MultiFilePairDataset("a.tsv", tok, 2, too_long="error"))
+    dataset = MultiFilePairDataset("a.tsv", tok, 3, min_tokens=2, too_long="drop")
+    assert (pairs_in(dataset), dataset.report.tokens_dropped) == ([([5, 6], [6, 7])], 8)
+
+
+def test_long_pairs_are_refused_once_with_the_longest_and_the_choices(tok):
+    write("a.tsv", "5 6 7 8 9\t6\n5\t6\n5\t6 7 8 9 10 11\n5 6 7 8\t6\n")
+    with pytest.raises(BadRecordError) as error:
+        len(MultiFilePairDataset("a.tsv", tok, 4))
+    assert str(error.value) == (
+        "a.tsv, line 3: the target has 7 tokens. It is the longest of 2 pair(s) over max_length=4, which are 50.0% of "
+        'all. Pass max_length=7 to keep them whole, too_long="truncate" to keep their start, or too_long="drop".'
+    )
+    with pytest.raises(BadRecordError, match="max_length=5 and max_target_length=7 to keep"):
+        len(MultiFilePairDataset("a.tsv", tok, 4, max_target_length=3))
+    assert len(MultiFilePairDataset("a.tsv", tok, 7)) == len(MultiFilePairDataset("a.tsv", tok, 5, max_target_length=7))
+
+
+@pytest.mark.parametrize("wrap", [None, "$A </s>", "<s> $A </s>"])
+@pytest.mark.parametrize("limit", [4, 99])
+def test_pairs_get_no_special_token_twice(wrap, limit, tiny_pieces):
+    pairs, tokenizer = write_pairs("clean.tsv", 90, 5), number_tokenizer(wrap)
+    start, end = "<s> " * (wrap == "<s> $A </s>"), " </s>" * bool(wrap)
+    lines = (
+        f"{start * (at % 2)}{text(source)}{end * (at % 3 == 0)}\t{start * (at % 5 == 0)}{text(target)} </s>\n"
+        for at, (source, target) in enumerate(pairs)
+    )
+    files = "clean.tsv", write("own.tsv", "".join(lines))
+    clean, own = (MultiFilePairDataset(file, tokenizer, limit, too_long="truncate") for file in files)
+    assert both(own) == both(clean) and own.lengths.tolist() == clean.lengths.tolist()
+    assert all(labels.count(EOS) == 1 for labels in rows(own, "labels"))
+    assert own.report.tokens == len(Path("own.tsv").read_text().split())
+    assert own.report.tokens_served + own.report.tokens_added == sum(len(a + b) for a, b in both(own))
+
+
+@pytest.mark.parametrize("name", ["MBart50Tokenizer", "MBartTokenizer", "NllbTokenizer"])
+@pytest.mark.parametrize("side", ["src_lang", "tgt_lang"])
+def test_a_language_that_the_tokenizer_lacks_is_an_error(name, side, caplog):
+    words = [("<s>", 0.0), ("<pad>", 0.0), ("</s>", 0.0), ("<unk>", 0.0), ("▁a", -1.0)]
+    is_nllb = name == "NllbTokenizer"
+    tokenizer = getattr(transformers, name)(
+        vocab={word: at for at, (word, _) in enumerate(words)} if is_nllb else words
+    )
+    english, german = ("eng_Latn", "deu_Latn") if is_nllb else ("en_XX", "de_DE")
+    tokenizer.tgt_lang = german
+    assert len(MultiFilePairDataset(write("a.tsv", "a\ta\n"), tokenizer, 9)) == 1
+    assert f"inputs are marked as {english}, and the targets as {german}" in caplog.text
+    setattr(tokenizer, side, "de")
+    with pytest.raises(ValueError, match=f"{side} is 'de', which is none of its languages.*{german}"):
+        len(MultiFilePairDataset("a.tsv", tokenizer, 9))
 
 
 @pytest.mark.parametrize("kind", ["t5", "mbart", "m2m_100"])
@@ -138,11 +198,11 @@ def test_each_dataset_keeps_the_languages_that_it_was_made_with(used_before):
 def test_each_side_has_its_own_limit(too_long, tok):
     pairs = write_pairs("a.tsv", 60)
     dataset = MultiFilePairDataset("a.tsv", tok, 4, max_target_length=9, too_long=too_long)
-    assert both(dataset) == [
-        (a[:4], b[:9]) for a, b in pairs if too_long == "truncate" or (len(a) <= 4 and len(b) <= 9)
+    assert pairs_in(dataset) == [
+        (a[:4], b[:8]) for a, b in pairs if too_long == "truncate" or (len(a) <= 4 and len(b) <= 8)
     ]
     assert dataset.lengths.tolist() == [max(map(len, pair)) for pair in both(dataset)]
-    assert dataset.report.tokens_served == sum(len(a + b) for a, b in both(dataset))
+    assert dataset.report.tokens_served == sum(len(a + b) for a, b in pairs_in(dataset))
     batch = dataset.collator(pad_to_max_length=True)([dataset[0]])
     assert (batch["input_ids"].shape, batch["attention_mask"].shape, batch["labels"].shape) == ((1, 4), (1, 4), (1, 9))
 

@@ -29,7 +29,7 @@ def test_text_cannot_steer_the_terminal_or_pass_for_a_mark():
     escaped = r"\x1b[2J\u27e6b\u27e7\u202e\x9b中"
     assert MultiFileDataset(write("a.txt", odd), tokenizer, 99, chunking="split").show(0) == f"a⟦{escaped}</s>⟧"
     pairs = MultiFilePairDataset(write("a.tsv", f"{odd}\t{odd}"), tokenizer, 99)
-    assert pairs.show(0) == f"a{escaped}\n⟦a{escaped}⟧"
+    assert pairs.show(0) == f"a{escaped}\n⟦a{escaped}</s>⟧"
 
 
 def test_a_long_conversation_decodes_each_token_a_few_times(monkeypatch):

@@ -4,7 +4,20 @@ import random
 from collections import Counter
 
 import pytest
-from helpers import BOS, EOS, GPT2, arguments, jsonl, number_tokenizer, real_tokenizer, rows, tiny_model, write
+from helpers import (
+    BOS,
+    EOS,
+    GPT2,
+    arguments,
+    documents,
+    jsonl,
+    number_tokenizer,
+    real_tokenizer,
+    rows,
+    text,
+    tiny_model,
+    write,
+)
 from transformers import Trainer
 
 from hf_multifile import MultiFileDataset
@@ -64,10 +77,46 @@ def test_only_a_corpus_with_its_own_bos_is_searched_for_it(monkeypatch):
     assert len(MultiFileDataset("a.jsonl", number_tokenizer("<s> $A"), 4)) == 2
 
 
-@pytest.mark.parametrize(
-    "wrap, options, warns",
-    [(None, {}, True), ("<s> $A", {}, True), (None, {"add_eos": False}, False), ("$A </s>", {}, False)],
-)
-def test_a_missing_eos_is_said(wrap, options, warns, caplog):
-    MultiFileDataset(write("a.txt", "5 6"), number_tokenizer(wrap, eos_token=None), 2, **options)
-    assert ("add_eos has no EOS to add" in caplog.text) == warns
+@pytest.mark.parametrize("wrap", [None, "<s> $A"])
+def test_documents_that_nothing_would_separate_are_refused(wrap):
+    with pytest.raises(ValueError, match="add_eos has no EOS to add.*add_eos=False"):
+        MultiFileDataset(write("a.txt", "5 6"), number_tokenizer(wrap, eos_token=None), 2)
+    assert len(MultiFileDataset("a.txt", number_tokenizer(wrap, eos_token=None), 2, add_eos=False)) == 1
+    assert len(MultiFileDataset("a.txt", number_tokenizer("$A </s>", eos_token=None), 2)) == 1
+
+
+@pytest.mark.parametrize("chunking", ["concat", "split", "truncate"])
+@pytest.mark.parametrize("longest, sample_by", [(3, "line"), (30, "line"), (300, "document")])
+@pytest.mark.parametrize("names", [{}, {"eos_token": None, "sep_token": "</s>"}])
+def test_masked_text_that_is_wrapped_already_gives_the_rows_of_clean_text(
+    chunking, longest, sample_by, names, tiny_pieces
+):
+    clean = documents(90 if sample_by == "line" else 6, longest)
+    own = [[BOS] * (at % 2) + ids + [EOS] * (at % 3 > 0) for at, ids in enumerate(clean)]
+    for folder, texts in ("clean", map(text, clean)), ("own", [*map(text, own), "<s> </s>"]):
+        for at, content in enumerate(["\n".join(texts)] if sample_by == "line" else texts):
+            write(f"{folder}/{at}.txt", content)
+    tokenizer, options = number_tokenizer("<s> $A </s>", **names), {"chunking": chunking, "sample_by": sample_by}
+    first, second = (MultiFileDataset(name, tokenizer, 42, mlm=True, **options) for name in ("clean", "own"))
+    for key in ("input_ids", "special_tokens_mask"):
+        assert rows(second, key) == rows(first, key)
+    assert second.lengths.tolist() == first.lengths.tolist()
+    assert [second.locate(row)[-1].line for row in range(len(second))] == [
+        first.locate(row)[-1].line for row in range(len(first))
+    ]
+    assert second.report.tokens == sum(map(len, own)) + 2
+    assert second.report.tokens_served == first.report.tokens_served
+
+
+@pytest.mark.parametrize("keeps_mask", [True, False])
+def test_special_tokens_that_the_user_added_are_never_masked(keeps_mask):
+    tokenizer = number_tokenizer("<s> $A </s>")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["[E1]"]})
+    tokenizer.add_tokens(["[E2]"], special_tokens=True)
+    tokenizer.add_tokens(["word"])
+    dataset = MultiFileDataset(write("a.txt", "5 [E1] word [E2] 6"), tokenizer, 9, mlm=True, drop_remainder=False)
+    assert rows(dataset, "special_tokens_mask") == [[1, 0, 1, 0, 1, 0, 1]]
+    item = dataset[0] if keeps_mask else {"input_ids": dataset[0]["input_ids"]}  # as the stock Trainer leaves it
+    batch = dataset.collator(mlm_probability=1.0)([item])
+    assert batch["labels"].tolist() == [[-100, 5, -100, 102, -100, 6, -100]]
+    assert batch["input_ids"][0, ::2].tolist() == [BOS, 100, 101, EOS]

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from chats import byte_tokenizer, save, turns
-from helpers import GPT2, documents, jsonl, real_tokenizer, rows, text, write
+from helpers import GPT2, documents, jsonl, pairs_in, real_tokenizer, rows, text, write
 from transformers import HfArgumentParser
 
 from hf_multifile import (
@@ -113,7 +113,7 @@ def test_filters_and_a_template(kind, tok, tiny_pieces):
                 assert (dataset.report.records_filtered, dataset.report.records_skipped) == (60 - len(passing), 0)
             assert list(read_documents(source, filters=filters, text_template=template)) == expected
         pairs = MultiFilePairDataset(source, tok, 99, columns=("title", "text"), filters=filters)
-        assert rows(pairs, "labels") == ids(each["text"] for each in passing)
+        assert [target for _, target in pairs_in(pairs)] == ids(each["text"] for each in passing)
 
 
 @pytest.mark.parametrize("kind", SOURCES)

@@ -8,7 +8,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import jsonl, rows, write
+from helpers import jsonl, pairs_in, rows, write
 from samples import DOCUMENTS, TABLE, TEXT_FORMATS, TEXTS, read, separated, texts
 
 from hf_multifile import BadRecordError, MultiFilePairDataset
@@ -17,8 +17,7 @@ BOM = "\ufeff"
 
 
 def pairs(name, tok, **options):
-    dataset = MultiFilePairDataset(name, tok, 9, **options)
-    return list(zip(rows(dataset), rows(dataset, "labels"), strict=True))
+    return pairs_in(MultiFilePairDataset(name, tok, 9, **options))
 
 
 def test_json_lines_without_an_extension_warn_once(caplog):

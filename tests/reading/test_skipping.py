@@ -9,7 +9,7 @@ import random
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from helpers import jsonl, pieces, rows, text, write
+from helpers import EOS, jsonl, pieces, rows, text, write
 from samples import DOCUMENTS, TEXTS, read, tar, zipped
 
 from hf_multifile import BadRecordError, MultiFileDataset, MultiFilePairDataset, read_documents
@@ -56,7 +56,7 @@ def test_one_record_does_not_end_the_job(make, tok):
 
 def test_a_target_that_cannot_be_cut(tok):
     dataset = MultiFilePairDataset(write("a.tsv", f"5\t6\n7\t{BLOB}\n8\t9"), tok, 9, on_bad_record="skip")
-    assert (rows(dataset, "labels"), dataset.report.skipped) == ([[6], [9]], {"bad records": 1})
+    assert (rows(dataset, "labels"), dataset.report.skipped) == ([[6, EOS], [9, EOS]], {"bad records": 1})
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
@@ -147,7 +147,7 @@ def test_aligned_files_are_skipped_together(tok):
     }.items():
         write(name, content)
     dataset = MultiFilePairDataset("*.en", tok, 9, target_files="*.de", on_bad_file="skip")
-    assert (rows(dataset, "labels"), dataset.report.skipped) == ([[9]], {})
+    assert (rows(dataset, "labels"), dataset.report.skipped) == ([[9, EOS]], {})
     assert "a.de has 2" in dataset.report.files_skipped["a.en"]
     assert "c.de, line 1" in dataset.report.files_skipped["c.en"]
 

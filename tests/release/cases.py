@@ -5,6 +5,7 @@ import inspect
 import os
 
 import fsspec
+import torch
 import transformers
 from chats import byte_tokenizer
 from fsspec.implementations.local import LocalFileSystem
@@ -36,6 +37,13 @@ class Stamped(LocalFileSystem):
 
 
 fsspec.register_implementation("stamped", Stamped, clobber=True)
+
+
+def add_optimizer_state(trainer, folder):
+    """Complete a checkpoint that was stored without an optimizer to keep it small. Plain SGD has no state to lose."""
+    trainer.create_optimizer_and_scheduler(10)
+    torch.save(trainer.optimizer.state_dict(), f"{folder}/optimizer.pt")
+    torch.save(trainer.lr_scheduler.state_dict(), f"{folder}/scheduler.pt")
 
 
 def sections(file, name):

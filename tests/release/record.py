@@ -64,7 +64,8 @@ def documented_surface():
     """The names and flags that the release's manual shows, with their parameters."""
     root = Path(hf_multifile.__file__).parent.parent
     manual = "".join(path.read_text() for path in (root / "README.md", *root.glob("docs/**/*.md")))
-    words = set(re.findall(r"(?:--)?\w+", manual))
+    code = " ".join(re.findall(r"```.*?```|`[^`]+`", manual, re.DOTALL))
+    words = set(re.findall(r"(?:--)?\w+", code))
     return {name: parameters for name, parameters in cases.surface().items() if name.rpartition(".")[2] in words}
 
 

@@ -12,6 +12,7 @@ import itertools
 import json
 import os
 import random
+import re
 import shutil
 import sys
 import tarfile
@@ -183,14 +184,19 @@ def train(trainer, checkpoint=None):
     return steps
 
 
+def ids_of(text):
+    return {id_ for id_ in map(int, re.findall(r"\d+", text)) if id_ >= FIRST_WORD}
+
+
 def ids_in(files):
-    numbers = "".join(c if c.isdecimal() else " " for file in files for c in Path(file).read_text() + " ").split()
-    return {id_ for id_ in map(int, numbers) if id_ >= FIRST_WORD}
+    return ids_of(" ".join(Path(file).read_text() for file in files))
 
 
 def expected(dataset, files, settings):
     """Count how often a whole run serves each id of the files. It serves none of a test split."""
-    held_out = {id_ for item in dataset["test"] for id_ in item["input_ids"].tolist()} if isinstance(dataset, dict) else set()
+    held_out = (
+        {id_ for item in dataset["test"] for id_ in item["input_ids"].tolist()} if isinstance(dataset, dict) else set()
+    )
     return Counter(dict.fromkeys(ids_in(files) - held_out, settings.get("epochs", 1)))
 
 

@@ -12,7 +12,8 @@ from release import cases
 from hf_multifile.reading import slices
 
 DATASETS = {"aac33a6": cases.DATASETS, "b692919": cases.DATASETS | cases.SINCE_0_3}
-CORRECTED = ("masked concat", "masked split", "masked truncate")  # some of their texts end in the separator
+# Some of the masked texts end in the separator already, and these pairs' targets had no EOS.
+CORRECTED = ("masked concat", "masked split", "masked truncate", "head of pairs")
 TOKENIZED_AGAIN = ("conversations", "packed conversations")
 CHANGED_DEFAULTS = {"too_long": "'error'"}  # each has its upgrade step in CHANGELOG.md
 
@@ -72,7 +73,7 @@ def test_every_documented_name_argument_and_flag_is_still_there(answers):
     assert set(answers["surface"]) <= set(now)
     for name, parameters in answers["surface"].items():
         if parameters:
-            positional = [parameter[:2] for parameter in parameters if parameter[1] != "KEYWORD_ONLY"]
+            positional = [parameter[:2] for parameter in parameters if parameter[1] == "POSITIONAL_OR_KEYWORD"]
             assert [parameter[:2] for parameter in now[name][: len(positional)]] == positional, name
             defaults = {parameter[0]: parameter[2] for parameter in now[name]}
             for key, _, default in parameters:

@@ -45,6 +45,29 @@ def test_a_checkpoint_goes_on_after_an_edit():
     assert_once_apart_from_the_edit(Counter(before + later), before)
 
 
+FIXES = {
+    "targets without EOS": "a target ends in EOS",
+    "pairs with EOS": "own BOS or EOS is not doubled",
+    "wrapped masked": "masked text does not get the special tokens twice",
+    "answer with EOS": "an answer ends in just one end token",
+}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("name", runs.CORRECTED)
+def test_the_error_names_the_fix_that_changed_the_rows_and_the_run_can_go_on(release, name):
+    before, (make, files, settings) = unpack(release)[name], runs.CORRECTED[name]
+    with pytest.raises(ValueError, match=f"other rows.*{FIXES[name]}.*ignore_data_skip"):
+        resume(name, make(), settings)
+    if release == "b692919":
+        served = Counter(before + resume(name, make(), settings | {"on_changed_data": "continue"}))
+        corrected = {id_ for line in Path(files[0]).read_text().splitlines()[:3] for id_ in runs.ids_of(line)}
+        again = {id_ for id_, count in served.items() if count > 1}
+        assert served.keys() == runs.ids_in(files) and again <= (corrected if name == "wrapped masked" else set())
+    else:  # it has no record of what was seen
+        assert resume(name, make(), settings | {"ignore_data_skip": True})
+
+
 def assert_once_apart_from_the_edit(served, before):
     """Text was appended to the long document, so tokens near its end may come twice. A removed one comes no more."""
     wanted, long = runs.ids_in(runs.AFTER_AN_EDIT[1]), sorted(runs.ids_in(["long.txt"]))

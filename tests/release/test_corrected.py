@@ -1,4 +1,4 @@
-"""A released checkpoint of a run that has been corrected since resumes, with a warning."""
+"""A checkpoint of 0.1.0 whose run has been corrected since names the correction, and can go on."""
 
 import shutil
 from pathlib import Path
@@ -16,21 +16,21 @@ def released(monkeypatch):
     monkeypatch.setenv("HF_MULTIFILE_CACHE", "cache")
 
 
-@pytest.mark.parametrize("run", [run for run in corrected.RUNS if run != "own seed"])
-def test_it_resumes_and_so_do_its_later_checkpoints(run, caplog):
-    trainer = corrected.trainer_for(run, SEED, save_strategy="steps", save_steps=3)
-    assert trainer.train(f"runs/{run}/checkpoint-2").global_step == trainer.state.max_steps > 3
-    assert caplog.text.count("have been corrected since") == (run != "right")
-    caplog.clear()
-    corrected.trainer_for(run, SEED).train(f"runs/{run}/checkpoint-3")
-    assert "corrected" not in caplog.text
+FIXES = {"lone": "last token is not left alone", "two": "BOS is not doubled", "padding": "padding", "mix": "seed"}
 
 
-def test_other_rows_are_still_refused():
-    with pytest.raises(ValueError, match="other rows"):
-        corrected.trainer_for("lone token", SEED).train("runs/lone token, split/checkpoint-2")
-    with pytest.raises(ValueError, match="other rows"):
-        corrected.trainer_for("own seed", SEED).train("runs/own seed/checkpoint-2")
+@pytest.mark.parametrize("run", corrected.RUNS)
+def test_it_resumes_or_names_the_fix_and_its_later_checkpoints_resume(run):
+    folder, settings = f"runs/{run}/checkpoint-2", {"save_strategy": "steps", "save_steps": 3}
+    cases.add_optimizer_state(corrected.trainer_for(run, SEED), folder)
+    if run != "right":
+        with pytest.raises(
+            ValueError, match=f"correction since.*{FIXES.get(run.split()[0], 'seed')}.*ignore_data_skip"
+        ):
+            corrected.trainer_for(run, SEED).train(folder)
+    trainer = corrected.trainer_for(run, SEED, ignore_data_skip=run != "right", **settings)
+    assert trainer.train(folder).global_step == trainer.state.max_steps > 3
+    assert corrected.trainer_for(run, SEED).train(f"runs/{run}/checkpoint-3").global_step == trainer.state.max_steps
 
 
 def test_a_released_memo_gives_one_bos_without_reading_the_file(monkeypatch):

@@ -52,7 +52,8 @@ def test_mistral_commons_tokenizers(model, tiny_pieces):
     item = awkward_text(random.Random(0), 300)
     assert own_ids(write("a.txt", item), tokenizer, sample_by="document") == [tokenizer(item)["input_ids"]]
     pairs = MultiFilePairDataset(write("a.tsv", "Go.\tGeh."), tokenizer, 9)
-    assert rows(pairs) + rows(pairs, "labels") == tokenizer(["Go.", "Geh."])["input_ids"]
+    source, target = tokenizer(["Go.", "Geh."])["input_ids"]
+    assert rows(pairs) + rows(pairs, "labels") == [source, [*target, tokenizer.eos_token_id]]
 
 
 def test_pairs_without_a_target_language():

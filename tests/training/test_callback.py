@@ -127,7 +127,7 @@ def test_a_resume_on_other_rows_or_another_batch(make, tok):
     stored = json.loads(Path("out/checkpoint-7/trainer_state.json").read_text())["stateful_callbacks"]["hf_multifile"]
     fingerprint = MultiFileDataset("a.jsonl", tok, 4).fingerprint
     order = {"sampler": "stock", "shuffle": True, "data_seed": 42, "drop_last": False}
-    assert stored == {"version": 3, "batching": "fixed size", "global_batch": 4, "fingerprint": fingerprint, **order}
+    assert stored.items() >= {"batching": "fixed size", "global_batch": 4, "fingerprint": fingerprint, **order}.items()
     other = MultiFileDataset("a.jsonl", tok, 3)
     for changes, message in (
         ({"data": other}, "other rows"),

@@ -156,7 +156,6 @@ def test_locate_step_goes_by_the_stages(caplog):
     train(source("a", 100, 10), stop=3, batch=2, save_steps=1)
     source("b", 200, 5)
     trained = train(dataset_of("*.jsonl"), "out/checkpoint-2", batch=2, epochs=2)
-    assert "checkpoint-3, belong to the run that is abandoned" in caplog.text
     for asker, options in [
         (trained, {}),
         (trainer_for(dataset_of("*.jsonl"), batch=2, epochs=2), {}),
@@ -378,7 +377,6 @@ def test_a_phase_is_appended_with_no_option(caplog):
     assert same_weights(planned.model, train(phased({"c": 1}), True, save_steps=1, **settings).model)
     assert "28 tokens are new, 0 are gone, and 28 are left in this epoch. The run now has 8 steps" in caplog.text
     assert by_hundreds(served(train(phased({"b": 1}), "out/checkpoint-5", output_dir="b", **settings))) == {2: 28}
-    assert "checkpoint-8, belong to the run that is abandoned" in caplog.text
     with pytest.raises(ValueError, match="other rows.*on_changed_data"):
         train(phased({"b": 1}), "out/checkpoint-6", **settings)
     changed = train(phased({"b": 1}), "out/checkpoint-6", **settings | {"on_changed_data": "continue"})

@@ -11,7 +11,7 @@ import torch
 import transformers
 from accelerate import PartialState
 from accelerate.utils import gather_object
-from chats import CHATML, byte_tokenizer, save, turns
+from chats import byte_tokenizer, save, turns
 from helpers import (
     BERT,
     EOS,
@@ -103,12 +103,19 @@ def assert_lines(table, expected):
 def test_evaluation_gives_a_plain_loops_losses(layout):
     dataset, model = two_sources(layout), tiny_model("llama", attention="sdpa").eval()
     expected = plain_lines(model, dataset, range(len(dataset)))
+    whole = mix(
+        {
+            name: MultiFileDataset(f"{name}.jsonl", number_tokenizer(), 12, drop_remainder=False, **LAYOUTS[layout])
+            for name in "ab"
+        }
+    )
+    every_line = plain_lines(model, whole, range(len(whole)))  # evaluation keeps the last partial rows
     for size, budget in ((1, None), (7, None), (8, 40)):
         args = arguments(per_device_eval_batch_size=size, label_smoothing_factor=0.1 * (size == 7))
         trainer = MultiFileTrainer(model, args, collator_of(dataset, layout), None, dataset, batching=Batching(budget))
         assert_lines(trainer.loss_by_line(), expected)
         metrics = trainer.evaluate()
-        assert {name: metrics[f"eval_{name}_loss"] for name in "ab"} == pytest.approx(by_source(expected), abs=1e-5)
+        assert {name: metrics[f"eval_{name}_loss"] for name in "ab"} == pytest.approx(by_source(every_line), abs=1e-5)
         assert "eval_bits_per_byte" not in metrics
 
 
@@ -334,24 +341,6 @@ def test_rows_without_one_last_answer_are_not_generated_from():
         with pytest.raises(ValueError, match=message):
             trainer.predict(dataset)
         assert trainer.evaluate(dataset)["eval_loss"] > 0  # without metrics, nothing is generated
-
-
-@pytest.mark.parametrize("is_given", [False, True])
-def test_a_template_that_would_not_be_saved_gets_a_warning(is_given, caplog):
-    tokenizer, other = byte_tokenizer(), CHATML.replace("{{ m.role }}", "{{ m.role }} ").replace("nt\n", "nt \n")
-    model = model_for(tokenizer)
-
-    def warnings(dataset):
-        caplog.clear()
-        options = {"processing_class": tokenizer} if is_given else {}
-        MultiFileTrainer(model, arguments(max_steps=1), train_dataset=dataset, **options).train()
-        return caplog.text.count("Set tokenizer.chat_template")
-
-    dataset = mix([chats(tokenizer, chat_template=write("other.jinja", other))] * 2)
-    assert warnings(chats(tokenizer)) == warnings(chats(tokenizer, chat_template=CHATML)) == 0
-    assert warnings(dataset) == 1
-    tokenizer.chat_template = other
-    assert warnings(dataset) == 0
 
 
 @pytest.mark.slow

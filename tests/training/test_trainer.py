@@ -43,7 +43,7 @@ def test_t5_translates_the_same_in_input_order_however_batched():
 
 def test_evaluation_drops_no_pair_for_its_length():
     write_pairs("a.tsv", 30)
-    dataset = MultiFilePairDataset("a.tsv", wrapping_tokenizer(), 10)
+    dataset = MultiFilePairDataset("a.tsv", wrapping_tokenizer(), 10, too_long="drop")
     output = MultiFileSeq2SeqTrainer(tiny_model("t5"), arguments(), batching=Batching(8)).predict(dataset)
     assert len(dataset) < len(output.label_ids) == 30
 
