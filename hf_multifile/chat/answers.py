@@ -8,6 +8,7 @@ that the template drops its text.
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -191,11 +192,18 @@ class _Marker:
     def __init__(self, stem: str, locate: _Locate, marks_all: bool) -> None:
         self._stem, self._locate, self._marks_all = stem, locate, marks_all
         self._marks: list[_Mark] = []
+        self._equal_to: dict[int, list[int]] = {}  # the messages that share the markers of each
 
     def messages(self, messages: list[Message]) -> list[Message]:
         last = max((at for at, each in enumerate(messages) if each["role"] in ("user", "assistant")), default=0)
         # A template that drops the reasoning of earlier turns means to: at inference the model does not see it either.
-        return [self._message(each, at, None if at < last else _REASONING) for at, each in enumerate(messages)]
+        marked: list[Message] = []
+        for at, each in enumerate(messages):
+            # Equal questions stay equal, since Mistral's templates find the last one by comparing messages.
+            first = messages.index(each) if each["role"] == "user" and not self._marks_all else at
+            self._equal_to.setdefault(first, []).append(at)
+            marked.append(marked[first] if first < at else self._message(each, at, None if at < last else _REASONING))
+        return marked
 
     def tools(self, tools: list[Any] | None) -> list[Any] | None:
         if not tools or not self._marks_all:
@@ -205,12 +213,13 @@ class _Marker:
 
     def ends(self, texts: list[str], numbers: list[int]) -> Iterator[TextEnd]:
         """Yield an end for the marker after each text."""
-        seen = set()
+        seen = Counter[int]()
         for position, number in zip(itertools.accumulate(map(len, texts)), numbers, strict=True):
             message, _, counts_once = self._marks[number]
             if message is not None and not (counts_once and number in seen):
-                yield position, message
-            seen.add(number)
+                sharing = self._equal_to.get(message, [message])
+                yield position, sharing[min(seen[number], len(sharing) - 1)]
+            seen[number] += 1
 
     def unprinted(self, numbers: list[int]) -> list[Finding]:
         missing = set(range(len(self._marks))).difference(numbers)

@@ -149,8 +149,9 @@ def test_ids_are_the_templates_and_the_answers_are_scored(name):
             said = "".join(pieces[3].partition("SCORED_3")[2].split())  # some put a space into quoted tokens
             assert (len(pieces[1::2]), said) == (2, "".join(f"{quote}.{ending}".split()))
             real = tokenizer.apply_chat_template(as_taken(name, turns("a", "b", "c", "d")))["input_ids"]
+            is_left_open = name.startswith("glm") and "training" not in name
             for id_ in tokenizer(ending)["input_ids"][-1:]:  # the quotes add no end of a turn
-                assert item["input_ids"].tolist().count(id_) == real.count(id_) + name.startswith("glm")
+                assert item["input_ids"].tolist().count(id_) == real.count(id_) + is_left_open
     assert dataset.report.conversations_quoting_control_tokens >= ("quoting" in records)
 
 

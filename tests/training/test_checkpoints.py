@@ -91,7 +91,7 @@ def test_a_new_run_that_has_saved_nothing_does_not_fall_back_on_the_old_one():
 def test_a_refused_resume_abandons_nothing():
     run()
     with pytest.raises(ValueError, match="another global batch"):
-        run("out/checkpoint-2", batch=2)
+        run("out/checkpoint-2", accumulation=2)
     assert run(True, epochs=2).stop.first == 8
 
 
