@@ -29,7 +29,7 @@ JOBS = {
     "wordy": (tokenizing.wordy,),
     "jsonl": (tokenizing.jsonl, formats.formats, rows.packing, choosing.choosing),
     "pairs": (translation.training, translation.waste, chat.preparing, chat.preparing_tools, chat.tuning),
-    "beside": (beside.beside,),
+    "beside": (beside.beside, beside.serving_beside),
     "synthetic": (
         rows.planning,
         rows.step_planning,

@@ -1,16 +1,17 @@
-"""Compares cold tokenizing with that of another checkout, such as the last release. The two take turns."""
+"""Compares tokenizing and serving with those of another checkout, such as the last release. The two take turns."""
 
 import glob
 import importlib
 import json
+import multiprocessing
+import statistics
 import string
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
-
-import loky
 
 from benchmarks.measure import GPT2, Measured, Results, in_process, measure
 
@@ -32,11 +33,12 @@ def _use(checkout: str) -> None:
     importlib.import_module("transformers").logging.disable_progress_bar()
 
 
-def _prepare(folder: str, tokenizer: Any, case: Case) -> str:
+def _prepare(folder: str, tokenizer: Any, case: Case) -> tuple[int, list[int]]:
     from hf_multifile import MultiFileChatDataset, MultiFileDataset
 
     kind = MultiFileChatDataset if "chat" in Path(case.pattern).name else MultiFileDataset
-    return kind(case.pattern, tokenizer, 2048, token_cache_dir=folder, **case.options).fingerprint
+    dataset = kind(case.pattern, tokenizer, 2048, token_cache_dir=folder, **case.options)
+    return len(dataset), dataset[-1]["input_ids"].tolist()
 
 
 def _measure(case: Case) -> Measured:
@@ -76,13 +78,20 @@ def _cases(flags: Any, folder: str) -> Iterator[tuple[str, Case]]:
         yield f"{count:,} conversations", Case(chat.SMOLLM, path, repeats=3)
 
 
+def _pools(flags: Any) -> list[Any]:
+    """Return a process for this checkout, and one for the other."""
+    checkouts = Path(__file__).parent.parent, Path(flags.beside)
+    return [
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _use, (str(each.resolve()),)) for each in checkouts
+    ]
+
+
 def beside(flags: Any) -> Results:
-    results, checkouts = {}, (Path(__file__).parent.parent, Path(flags.beside))
-    pools = [loky.ProcessPoolExecutor(1, initializer=_use, initargs=(str(each.resolve()),)) for each in checkouts]
+    results, pools = {}, _pools(flags)
     with tempfile.TemporaryDirectory() as folder, pools[0], pools[1]:
         for name, case in _cases(flags, folder):
             rounds = [[pool.submit(_measure, case).result() for pool in pools] for _ in range(case.repeats)]
-            assert len({run.value for runs in rounds for run in runs}) == 1, f"{name}: the fingerprints differ"
+            assert rounds[0][0].value == rounds[0][1].value, f"{name}: the rows differ"
             by_time = (sorted(runs, key=lambda run: run.seconds) for runs in zip(*rounds, strict=True))
             own, other = (runs[case.repeats // 2] for runs in by_time)
             results[f"beside the other checkout: {name}"] = {
@@ -92,5 +101,34 @@ def beside(flags: Any) -> Results:
                 "peak MB": own.peak_mb,
                 "its peak MB": other.peak_mb,
                 "% of the CPU time in the main process": 100 * own.main_cpu / (own.main_cpu + own.workers_cpu),
+            }
+    return results
+
+
+def _serve(name: str, *arguments: Any) -> Any:
+    return getattr(importlib.import_module("benchmarks.serving"), name)(*arguments)
+
+
+def serving_beside(flags: Any) -> Results:
+    from benchmarks import chat, serving
+
+    results, pools = {}, _pools(flags)
+    files = {kind: getattr(flags, case.flag) for kind, case in serving.CASES.items()}
+    with tempfile.TemporaryDirectory() as folder, pools[0], pools[1]:
+        files["pairs"] = files["pairs, by a token budget"] = flags.pairs
+        files["conversations"] = files["packed conversations"] = flags.pairs and chat.write_conversations(
+            Path(folder, "chat.jsonl"), flags.pairs, 20_000
+        )
+        files["a mix"] = flags.text
+        for kind in filter(files.get, files):
+            for at, pool in enumerate(pools):
+                pool.submit(_serve, "open_feed", f"{folder}/{at}", kind, files[kind]).result()
+            rounds = [[pool.submit(_serve, "time_feed").result() for pool in pools] for _ in range(serving.ROUNDS)]
+            own, other = map(statistics.median, zip(*rounds, strict=True))
+            ratio = statistics.median(ours / theirs for ours, theirs in rounds)
+            results[f"serving beside the other checkout: {kind}"] = {
+                "µs": own,
+                "its µs": other,
+                "x its time": ratio,
             }
     return results

@@ -3,6 +3,7 @@
 import tempfile
 import time
 import tracemalloc
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -26,13 +27,22 @@ def _deduplicating(documents: int, tokens: int) -> dict[str, float]:
                 lines = [" ".join(each) + "\n" for each in words[rng.integers(_WORDS, size=(9, tokens))]]
                 file.writelines([*lines, lines[0]])
         tokenizer = tokenizer_from_vocab(vocabulary)
-        dataset = MultiFileDataset(corpus, tokenizer, 1024, sample_by="line", token_cache_dir=folder)
-        dataset.prepare()
-        times = []
+        make = partial(MultiFileDataset, corpus, tokenizer, 1024, sample_by="line", token_cache_dir=folder)
+        make().prepare()
+        times, planned = [], set(Path(folder).glob("*/*/arrays/*"))
+
+        def forget() -> MultiFileDataset:
+            for path in set(Path(folder).glob("*/*/arrays/*")) - planned:
+                path.unlink()
+            len(fresh := make())
+            return fresh
+
         for _ in range(3):
+            dataset = forget()
             start = time.process_time()
             len(dataset.deduplicate())
             times.append(time.process_time() - start)
+        dataset = forget()
         tracemalloc.start()
         len(unique := dataset.deduplicate())
         peak = tracemalloc.get_traced_memory()[1]

@@ -6,8 +6,8 @@ import numpy as np
 
 from benchmarks.measure import GPT2, Results, in_process, measure, timed
 from hf_multifile import Batching, MultiFileDataset, TokenBatchSampler, TokenStepSampler, to_hf_dataset
-from hf_multifile.data.layout import cut_spans
-from hf_multifile.data.packing import Pack, best_fit
+from hf_multifile.data.cutting import pack
+from hf_multifile.data.packing import best_fit
 from hf_multifile.data.rows import table_of
 
 
@@ -15,18 +15,21 @@ def _packing(folder: str, tokenizer: Any, pattern: str) -> dict[str, float]:
     from trl import pack_dataset
 
     def own() -> int:
-        return len(Pack(chunking.layout, table.geometry()).lengths())
+        return sum(
+            len(counts)
+            for _, counts in pack(table.kept_spans(), table.geometry, lambda spans: np.concatenate([*spans]))
+        )
 
     def planning(count: int) -> float:
         lengths = np.random.default_rng(0).choice(whole.lengths, count)
-        sizes = cut_spans(np.zeros_like(lengths), lengths, 2048, 0).lengths().astype(np.int16)
+        sizes = np.append(np.full((lengths // 2048).sum(), 2048), lengths % 2048)
+        sizes = sizes[sizes > 0].astype(np.int16)
         return timed(best_fit, sizes, 2048, repeats=7)[0]
 
     whole = MultiFileDataset(pattern, tokenizer, 10**7, chunking="split", token_cache_dir=folder)
     documents = to_hf_dataset(whole, cache_dir=folder).select_columns("input_ids")
     dataset = MultiFileDataset(pattern, tokenizer, 2048, chunking="pack", token_cache_dir=folder)
     table = table_of(dataset)
-    chunking = table.chunking
     seconds, rows = timed(own, repeats=7)
     result = {"rows": rows, "seconds": seconds}
     for label, size in ("TRL", 1000), ("TRL in one batch", None):

@@ -5,6 +5,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,15 +14,29 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForMaskedLM,
     DataCollatorForLanguageModeling,
+    Seq2SeqTrainingArguments,
+    T5ForConditionalGeneration,
     Trainer,
     TrainingArguments,
     default_data_collator,
 )
 
-from benchmarks.measure import GPT2, Results, measure
-from hf_multifile import MultiFileDataset, MultiFileTrainer, mix, to_hf_dataset
+from benchmarks.chat import SMOLLM
+from benchmarks.measure import GPT2, Results, load_tokenizer, measure
+from hf_multifile import (
+    Batching,
+    MultiFileChatDataset,
+    MultiFileDataset,
+    MultiFilePairDataset,
+    MultiFileSeq2SeqTrainer,
+    MultiFileTrainer,
+    mix,
+    to_hf_dataset,
+)
 
-BATCH_ROWS, BATCHES, ROUNDS = 8, 100, 21
+BATCH_ROWS, BATCHES, ROUNDS = 8, 100, 101
+T5 = "google-t5/t5-small"
+_feeds: list[Iterator[Any]] = []
 
 
 class Case(NamedTuple):
@@ -122,6 +137,34 @@ def _mixed(folder: str, tokenizer: Any, pattern: str) -> dict[str, float]:
         in_turn = zip(*(_endless(each[name]) for each in alone), strict=True)
         by_name[f"sources, {name}"] = itertools.chain.from_iterable(in_turn)
     return in_turns(by_name, {f"mix / sources, {name}": (f"mix, {name}", f"sources, {name}") for name in PEERS})
+
+
+def open_feed(folder: str, kind: str, files: Any) -> None:
+    """Make our trainer's loader for `time_feed`. This also runs on another checkout, so it uses only public names."""
+    torch.set_num_threads(1)
+    case, options = CASES.get(kind, CASES["causal"]), {"token_cache_dir": folder}
+    if kind.startswith("pairs"):
+        dataset = MultiFilePairDataset(files[0], load_tokenizer(T5), 256, target_files=files[1], **options)
+        model = T5ForConditionalGeneration(AutoConfig.from_pretrained(T5, d_model=4, num_layers=1))
+        args = Seq2SeqTrainingArguments(folder, per_device_train_batch_size=BATCH_ROWS, report_to=[], use_cpu=True)
+        batching = Batching(4096) if "budget" in kind else None
+        _feeds[:] = [
+            _endless(MultiFileSeq2SeqTrainer(model, args, None, dataset, batching=batching).get_train_dataloader())
+        ]
+        return
+    if "conversations" in kind:
+        case, options = case._replace(tokenizer=SMOLLM), options | ({"chunking": "pack"} if "packed" in kind else {})
+        dataset = MultiFileChatDataset(files, load_tokenizer(SMOLLM), 2048, **options)
+    else:
+        make = partial(MultiFileDataset, tokenizer=load_tokenizer(case.tokenizer), block_size=case.block_size)
+        dataset = make(files, **options, **case.options)
+        if kind == "a mix":
+            dataset = mix([make(dataset.files[at::2], **options) for at in (0, 1)], [1, 1])
+    _feeds[:] = [_endless(_trainer_loader(MultiFileTrainer, folder, case, dataset))]
+
+
+def time_feed() -> float:
+    return _microseconds(_feeds[0])
 
 
 def serving(flags: Any) -> Results:

@@ -61,7 +61,7 @@ def main() -> Accelerator:
     if batching.tokens_per_step and accumulation != 1:
         raise SystemExit("--tokens_per_step makes as many batches as a step needs: leave out the accumulation.")
     kind = TokenStepSampler if batching.tokens_per_step else TokenBatchSampler
-    sampler = kind(train.lengths, batching, seed=args.seed, num_replicas=ranks, rank=accelerator.process_index)
+    sampler = kind(train, batching, seed=args.seed, num_replicas=ranks, rank=accelerator.process_index)
     steps = count_training_steps(sampler, args.num_train_epochs, accumulation)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.learning_rate)
     schedule = get_scheduler("linear", optimizer, args.warmup_steps, steps)

@@ -139,7 +139,7 @@ def main() -> None:
         if merges and args.should_save:
             save_merged(trainer, load_model(model_args, config, data_args.mlm, len(tokenizer)))
         trainer.save_state()
-    if evaluation is not None:
+    if trainer.eval_dataset is not None:  # after a change of the data, nothing may be left of a test side
         metrics = trainer.evaluate()
         trainer.log_metrics("eval", metrics)
         trainer.save_metrics("eval", metrics)

@@ -7,6 +7,7 @@ and then:      --train_data_files train.en --train_target_files train.de --eval_
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -145,7 +146,10 @@ def main() -> None:
         marks = set(target.all_special_ids) - {target.unk_token_id}  # an unknown word still counts against BLEU
         return [target.decode([id_ for id_ in row if id_ not in marks]) for row in rows]
 
+    references_of = functools.cache(read_references)
+
     def bleu(prediction: Any) -> dict[str, float]:
+        references = references_of(trainer.eval_dataset)  # a change of the data may have narrowed it
         return {"bleu": sacrebleu.corpus_bleu(decode(prediction.predictions), [references], force=True).score}
 
     train = evaluation = sources = None
@@ -162,7 +166,8 @@ def main() -> None:
         inputs = dataclasses.replace(data_args, **files, **every_row, train_data_config=None, columns=columns)
         _, sources = inputs.build(source)
         len(sources)  # a bad line or one that is too long must not wait for the end of training
-    references = read_references(evaluation) if evaluation is not None and args.predict_with_generate else []
+    if evaluation is not None and args.predict_with_generate:
+        references_of(evaluation)  # nor must a target that cannot be read again
     if evaluation is None and not strategy:  # a config file may name no evaluation data
         args.eval_strategy, args.do_eval = IntervalStrategy.NO, False
     trainer = MultiFileSeq2SeqTrainer(
@@ -180,7 +185,7 @@ def main() -> None:
         trainer.save_metrics("train", trainer.train().metrics)
         trainer.save_model()
         trainer.save_state()
-    if evaluation is not None:
+    if trainer.eval_dataset is not None:
         trainer.save_metrics("eval", trainer.evaluate())
     if sources is not None:
         args.predict_with_generate = True

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple, get_type_hints
 from hf_multifile.checks import require
 from hf_multifile.config import DataConfig, naming, read_config
 from hf_multifile.data.datasets import MultiFileChatDataset, MultiFileDataset, MultiFilePairDataset
-from hf_multifile.data.mix import mix, with_tails
+from hf_multifile.data.leaks import refuse_shared_files
+from hf_multifile.data.mix import mix
 from hf_multifile.data.models import positions_of_config
-from hf_multifile.data.rows import Rows, select_rows, table_of
-from hf_multifile.data.split import FirstRows
+from hf_multifile.data.rows import Rows, table_of, with_table
+from hf_multifile.data.selection import FirstRows, with_tails
+from hf_multifile.data.splits import without_held_out
 from hf_multifile.data.stream import RowStream
 from hf_multifile.errors import printable
 from hf_multifile.options import (
@@ -39,8 +41,6 @@ from hf_multifile.options import (
 from hf_multifile.reading.files import format_and_codec, public
 from hf_multifile.reading.glob import DataFiles, list_files
 from hf_multifile.tokens.tokenizer import load
-from hf_multifile.training.checks import warn_of_leaks
-from hf_multifile.training.released import note_seeded
 
 logger = logging.getLogger(__name__)
 _NO_LIMIT = 10**8  # tokenizers without a maximum say 10**30
@@ -82,8 +82,8 @@ class SourceFlags(Options):
     )
     total_tokens: Count = option(None, "Draw this many tokens into the mix. Default: the most that repeats no row.")
     validation_split_percentage: float | None = option(None, "Without evaluation files, hold out this percentage.")
-    validation_split_by: SplitBy = option(
-        "row", "Hold out rows, whole documents with all their copies, or all conversations with the same first prompt."
+    validation_split_by: SplitBy | None = option(
+        None, "Hold out random rows, or let a hash of each document or first prompt pick its side. Default: by content."
     )
     take_tokens: WithFlag[int | Iterable[int] | None, list[float] | None] = option(
         None, "Train on a random sample of this many tokens. Give one number for all patterns, or one for each."
@@ -123,8 +123,7 @@ class StreamFlags(Options):
     """Holds the flags for training while the files are tokenized."""
 
     streaming: bool = option(False, "Start training before tokenizing ends.")
-    stream_min_pool_size: int = option(10_000, "Tokenize this many rows before the stream starts.")
-    stream_pool_size: int = option(100_000, "Shuffle this many rows together in the stream's first epoch.")
+    stream_min_pool_size: int = option(10_000, "Start the stream on a sample of at least this many rows.")
 
 
 @strict_init
@@ -145,14 +144,13 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
         not_with_chat = {
             "--pairs or target files": self.pairs,
             "--mlm": self.mlm,
-            "--streaming": self.streaming,
             "--line_by_line": self.line_by_line,
             f"--chunking {self.chunking}": self.chunking not in ("concat", "pack"),
         }
         for flag, is_given in not_with_chat.items():
             if self.chat and is_given:
                 raise ValueError(f"--chat reads whole conversations, so it does not go with {flag}.")
-        for name in (*_FILE_FLAGS, "train_data_weights", "total_tokens", "streaming"):
+        for name in (*_FILE_FLAGS, "train_data_weights", "total_tokens"):
             if self.train_data_config and getattr(self, name):
                 raise ValueError(f"--train_data_config describes a whole mix, so it does not go with --{name}.")
         percent, total = self.validation_split_percentage, self.total_tokens
@@ -189,21 +187,18 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
         tokenizer = load(tokenizer)
         if not (self.train_data_files or self.eval_data_files or self.train_data_config):
             raise ValueError('There are no files. Pass --train_data_files, such as --train_data_files "corpus/*.txt".')
-        require(not (deduplicate and self.streaming), "--streaming", "off to deduplicate, which needs all tokens", True)
         size = self.block_size
         if size <= 0:
             size = min(tokenizer.model_max_length, positions_of_config(config) or _NO_LIMIT)
             require(size < _NO_LIMIT, "--block_size", "given, since the tokenizer states no maximum", self.block_size)
         make = self._from_config if self.train_data_config else self._from_flags
         train, evaluation = make(_Shared(tokenizer, target_tokenizer, size), dataset_options, seed, deduplicate)
-        warn_of_leaks(train, evaluation)
+        if train is not None and evaluation is not None:
+            refuse_shared_files(table_of(train), table_of(evaluation))
         train = _first_rows(train, self.max_train_samples)
         evaluation = _first_rows(evaluation, self.max_eval_samples)
         if self.streaming and train is not None:
-            require(isinstance(train, MultiFileDataset), "--streaming", "off for pairs and mixes", True)
-            train = train.stream(self.stream_min_pool_size, self.stream_pool_size, seed)
-            if seed:
-                note_seeded(train)
+            train = RowStream(train, self.stream_min_pool_size, seed)
         return train, evaluation
 
     def collator(self, dataset: Rows | RowStream, **options: Any) -> Any:
@@ -250,9 +245,13 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
             kinds = {type(rows) for name, rows in train.items() if config.has_weight(name)}
             against = [rows for rows in held_out.values() if type(rows) in kinds]
             train = config.mix(train, seed).deduplicate(against).sources
-        for name in train:
-            if held_out[name] is None and self.validation_split_percentage:
-                train[name], held_out[name] = self._split(train[name])
+        if to_split := [name for name in train if held_out[name] is None and self.validation_split_percentage]:
+            sides = self._split(mix({name: train[name] for name in to_split}))
+            held_out |= sides[1].sources
+            if self.validation_split_by is None and (others := [name for name in train if name not in to_split]):
+                tables = without_held_out([table_of(train[name]) for name in others], table_of(sides[1]))
+                train |= {name: with_table(train[name], table) for name, table in zip(others, tables, strict=True)}
+            train |= sides[0].sources
         evaluated = {name: rows for name, rows in held_out.items() if rows is not None}
         with naming(config.file):
             evaluation = mix(evaluated) if evaluated else None
@@ -299,14 +298,12 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
         return own | {name: keys[name] for name in _CHAT_KEYS if name in keys}
 
     def _warn_of_unused_in(self, config: DataConfig, sources: dict[str, "DataArguments"]) -> None:
-        """Warn of each key that has no effect on its source, each flag that has none on any, and each idle source."""
+        """Warn of each key that has no effect on its source, and of each flag that has none on any."""
         idle = changed(options_from(DataArguments, vars(self))).keys() - {"train_data_config"}
         for name, source in sources.items():
             place, unused = printable(f"{config.file}, source {name}"), source._unused()
             for key in sorted(config.sources[name].keys() & unused):
                 logger.warning(f"{place}: {key} will have no effect {unused[key]}.")
-            if source.train_data_files and not config.has_weight(name):
-                logger.warning(f"{place}: It has no weight, so it is not trained on. Add it to weights.")
             idle = {flag for flag in idle if flag in unused or getattr(source, flag) != getattr(self, flag)}
         for flag in sorted(idle):
             logger.warning(f"--{flag} will have no effect, since no source of {printable(config.file)} takes it.")
@@ -334,14 +331,14 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
         sources = [dataset(*source) for source in self._training_sources()] if self.train_data_files else []
         if not self.eval_data_files:
             for source in sources if self.validation_split_percentage else ():
-                table_of(source).split_remedy = _SPLIT_REMEDY
+                table_of(source).sources[0].split_remedy = _SPLIT_REMEDY
             return sources, None
         return sources, dataset(self.eval_data_files, self.eval_target_files, is_evaluated=True)
 
-    def _split(self, rows: Rows) -> tuple[Rows, Rows]:
+    def _split(self, rows: Rows) -> tuple[Any, Any]:
         assert self.validation_split_percentage
         splits = rows.train_test_split(self.validation_split_percentage / 100, by=self.validation_split_by)
-        return splits["train"], with_tails(splits["test"])
+        return splits["train"], with_table(rows, with_tails(table_of(splits["test"])))
 
     def _training_sources(self) -> list[tuple[Any, Any, int | None]]:
         """Return each source's files, target files and `take_tokens`. Weights or budgets make each pattern a source."""
@@ -372,7 +369,7 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
             "without --chat": (not self.chat, "train_on ignore_parts"),
             "with --mlm": (self.mlm, "add_eos"),
             "without --mlm": (not self.mlm, "mlm_probability whole_word_mask"),
-            "without --streaming": (not self.streaming, "stream_min_pool_size stream_pool_size"),
+            "without --streaming": (not self.streaming, "stream_min_pool_size"),
             f"with --chunking {self.chunking}": (self.chunking != "concat", "drop_remainder"),
             "with --eval_data_files": (self.eval_data_files, "validation_split_percentage"),
             "without --eval_data_files": (not self.eval_data_files, "eval_target_files"),
@@ -404,4 +401,4 @@ def _public(patterns: Any) -> Any:
 
 
 def _first_rows(dataset: Rows | None, count: float | None) -> Any:
-    return dataset if dataset is None or count is None else select_rows(dataset, FirstRows(count))
+    return dataset if dataset is None or count is None else with_table(dataset, FirstRows(table_of(dataset), count))

@@ -15,6 +15,7 @@ import torch
 from hf_multifile.checks import checked, strict
 from hf_multifile.compat import data_files_as_written
 from hf_multifile.data.datasets import MultiFileChatDataset, MultiFileDataset, MultiFilePairDataset
+from hf_multifile.data.leaks import require_unseen
 from hf_multifile.data.rows import Rows, is_customized, table_of
 from hf_multifile.options import FileOptions
 from hf_multifile.reading.files import is_absolute
@@ -55,6 +56,9 @@ class MultiFileBuilder(datasets.ArrowBasedBuilder):
                 self.rows[split] = MultiFilePairDataset(files, target_files=targets.get(split), **options)
             else:
                 self.rows[split] = MultiFileDataset(files, **options)
+        if "train" in self.rows:
+            others = {split: table_of(rows) for split, rows in self.rows.items() if split != "train"}
+            require_unseen(table_of(self.rows["train"]), others)
         super().__init__(config_name=digest([(split, self._key(rows)) for split, rows in self.rows.items()]), **own)
 
     def _key(self, rows: Rows) -> str:

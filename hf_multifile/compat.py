@@ -56,6 +56,19 @@ def withhold_next_step(args: Any) -> None:
         trainer.get_batch_samples = nothing
 
 
+@contextlib.contextmanager
+def overriding(owner: Any, methods: dict[str, Any]) -> Iterator[None]:
+    """Give one object other methods for a while. They come before those of any subclass."""
+    before = {name: vars(owner)[name] for name in methods if name in vars(owner)}
+    vars(owner).update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            vars(owner).pop(name, None)
+        vars(owner).update(before)
+
+
 def calling_handler() -> Any:
     """Return the running CallbackHandler. No event names the other callbacks, one of which has the progress bar."""
     from transformers.trainer_callback import CallbackHandler

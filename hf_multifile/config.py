@@ -19,6 +19,7 @@ from hf_multifile.data.rows import Rows
 from hf_multifile.errors import printable
 
 _MOST_CHARACTERS = 1_000_000  # in a file with its aliases written out
+_DEEPEST = 100
 _DICT_OPTIONS = ("storage_options", "template_kwargs")
 _NUMBER = re.compile(r"[-+]?\.?\d[\d_.]*([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
@@ -60,8 +61,11 @@ def naming(place: str) -> Iterator[None]:
 
 def read_config(path: str | os.PathLike, types: Mapping[str, Any], run_flags: Collection[str]) -> DataConfig:
     """Read and check the file. A source may have the keys in `types`, and none of `run_flags`."""
-    file, text = os.fspath(path), Path(path).expanduser().read_bytes()
+    with Path(path).expanduser().open("rb") as stream:
+        file, text = os.fspath(path), stream.read(_MOST_CHARACTERS + 1)
     with naming(file):
+        if len(text) > _MOST_CHARACTERS:
+            raise ValueError(f"It has over {_MOST_CHARACTERS:,} characters. Pass a data file as --train_data_files.")
         root = _parse(text.replace(b"\t", b" ") if file.endswith(".json") else text)  # YAML does not indent by tabs
     top = _entries(root, file, ("sources", "phases", "weights", "total_tokens"), run_flags)
     sources = {}
@@ -75,12 +79,21 @@ def read_config(path: str | os.PathLike, types: Mapping[str, Any], run_flags: Co
     with naming(file):
         require(trained, "sources", "at least one name with its train_data_files", list(sources))
     if "phases" not in top:
-        return DataConfig(file, sources, [_phase(top, trained, file) if top else Phase(None, None)])
+        phases = [_phase(top, trained, file) if top else Phase(None, None)]
+        return DataConfig(file, sources, _naming_all(phases, trained, file))
     if len(top) > 1 or not isinstance(top["phases"], yaml.SequenceNode) or not top["phases"].value:
         raise _error(top["phases"], file, "phases must be a list, with weights and total_tokens only inside its items.")
     places = {f"{file}, phase {number}": node for number, node in enumerate(top["phases"].value, 1)}
     phases = [_phase(_entries(node, place, Phase._fields), trained, place) for place, node in places.items()]
-    return DataConfig(file, sources, phases)
+    return DataConfig(file, sources, _naming_all(phases, trained, file))
+
+
+def _naming_all(phases: list[Phase], names: list[str], file: str) -> list[Phase]:
+    """Give a source the weight 0 in each phase that leaves it out. Refuse one that all of them do."""
+    for name in (name for name in names if all(each.weights and name not in each.weights for each in phases)):
+        remedy = f"Give it a weight, or write {name}: 0 if it is not to be trained on."
+        raise ValueError(printable(f"{file}, source {name}: No weights name it. {remedy}"))
+    return [each._replace(weights=each.weights and dict.fromkeys(names, 0.0) | each.weights) for each in phases]
 
 
 def _parse(text: bytes) -> yaml.Node:
@@ -94,8 +107,10 @@ def _parse(text: bytes) -> yaml.Node:
         raise ValueError(f"It is not valid YAML in UTF-8: {str(error).splitlines()[0]}.") from None
     if nodes == [None]:
         raise ValueError("It is empty. Give it sources, each with a name and its train_data_files.")
-    size = 0
-    for node in nodes:  # the list grows by each node's children
+    size, depths = 0, [0]
+    for node, depth in zip(nodes, depths, strict=False):  # both grow by each node's children
+        if depth > _DEEPEST:
+            raise ValueError(f"With its aliases written out, it is nested over {_DEEPEST} levels deep.")
         if (size := size + len(node.value)) > _MOST_CHARACTERS:
             raise ValueError(f"With its aliases written out, it has over {_MOST_CHARACTERS:,} characters.")
         if node.tag not in ("tag:yaml.org,2002:str", "tag:yaml.org,2002:seq", "tag:yaml.org,2002:map"):
@@ -104,6 +119,7 @@ def _parse(text: bytes) -> yaml.Node:
             nodes += [each for entry in node.value for each in entry]
         elif isinstance(node, yaml.SequenceNode):
             nodes += node.value
+        depths += [depth + 1] * (len(nodes) - len(depths))
     return nodes[0]
 
 
@@ -133,17 +149,22 @@ def _entries(
 
 
 def _phase(entries: dict[str, yaml.Node], names: list[str], place: str) -> Phase:
-    """Return the phase that these entries describe. A source that its weights leave out gets 0."""
+    """Return the phase that these entries describe."""
     if "weights" not in entries:
         raise ValueError(printable(f"{place}: The key 'weights' is missing, as in weights: {{{names[0]}: 1}}."))
-    weights = dict.fromkeys(names, 0.0)
+    weights = {}
     for name, node in _entries(entries["weights"], f"{place}, weights").items():
         if name not in names:
             raise _error(node, place, f"weights names {name!r}, which is none of the training sources {names}.")
         weights[name] = _option(f"{name} in weights", node, float, place)
     total = _option("total_tokens", entries["total_tokens"], int | None, place) if "total_tokens" in entries else None
     with naming(place):
-        require(min(weights.values()) >= 0 and any(weights.values()), "weights", "at least 0, and not all 0", weights)
+        require(
+            min(weights.values(), default=0) >= 0 and any(weights.values()),
+            "weights",
+            "at least 0, and not all 0",
+            weights,
+        )
         require(total is None or total > 0, "total_tokens", "positive", total)
     return Phase(weights, total)
 

@@ -199,7 +199,7 @@ def tokens_in(kind, item):
 
 def check_rounds_of_edits(seed, kind, batching, has_long_file=False):
     folder, width = Folder(seed, kind, has_long_file), 256 if has_long_file else 16
-    has_context = "overlap" in kind or kind in ("split", "pack", "deduplicated", "concat with its remainder")
+    has_context = "overlap" in kind or kind.split()[0] in ("concat", "split", "pack", "deduplicated", "mix")
     settings = BATCHINGS[batching](2 * width) | {"output_dir": f"out{seed}"}
     received, counted, step = set(), Counter(), 0
     for is_last in [False] * folder.rng.randint(1, 3) + [True]:

@@ -39,7 +39,8 @@ SHARED = {
     "Collator options": options.CollatorOptions,
 }
 NOT_CONSTRUCTED = {"Rows", "Mix", "RowStream", "Report", "Location", "BadRecordError", "DataArguments"}
-INTERNAL = {"within", "has_limit", "moved", "sampler"}  # members that only this package and Lightning use
+# These are members that only this package and Lightning use.
+INTERNAL = {"within", "has_limit", "moved", "sampler", "facts", "advance", "sample", "next_sample", "shuffled"}
 # What the code does not say in a form that can be read from it.
 NOTES = {
     "UNKNOWN_STEPS": "The `max_steps` for a [stream](training.md#starting-before-tokenizing-ends) in a stock Trainer.",

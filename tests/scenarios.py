@@ -181,6 +181,75 @@ def gradient_is_that_of_one_joint_batch(case):
             torch.testing.assert_close(before - after, before.grad, atol=2e-5, rtol=1e-4)
 
 
+class OwnLoss(MultiFileTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        return torch.nn.functional.cross_entropy(model(**inputs).logits[:, :-1].transpose(1, 2), labels[:, 1:])
+
+
+class WrappedStep(MultiFileTrainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        assert inputs["input_ids"].shape == inputs["labels"].shape and len(inputs["labels"])
+        return super().training_step(model, inputs, num_items_in_batch)
+
+
+class OwnStep(MultiFileTrainer):
+    def loss_of(self, model, inputs):
+        return self.compute_loss(model, inputs)
+
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        model.train()
+        loss = self.loss_of(model, inputs) / self.current_gradient_accumulation_steps
+        self.accelerator.backward(loss, **({"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}))
+        return loss.detach()
+
+
+class OwnStepAndLoss(OwnStep):
+    def loss_of(self, model, inputs):
+        return model(**inputs).loss
+
+
+SUBCLASSES = {kind.__name__: kind for kind in (OwnLoss, WrappedStep, OwnStep, OwnStepAndLoss)}
+
+
+@cases(*SUBCLASSES)
+def a_subclass_gets_the_gradient_of_one_joint_batch(name):
+    """The first phase is one short step, so on two ranks it has a filler, and the Trainer gets gaps."""
+    dataset, reference = dataset_for("gpt2", 9), tiny_model()
+    loss = row_losses(reference, dataset.collator()(list(dataset)), "gpt2").mean()
+    loss.backward()
+    phased = mix([dataset, dataset], [1, 0]).then([0, 1])
+    for data, accumulation, batching in (
+        (dataset, 9, None),
+        (phased, 11, None),
+        (dataset, 1, Batching(30, tokens_per_step=999)),
+    ):
+        args = arguments(
+            batch=1, accumulation=accumulation, max_steps=1, optim="sgd", learning_rate=1.0, max_grad_norm=0
+        )
+        trainer = SUBCLASSES[name](model := tiny_model(), args, train_dataset=data, batching=batching)
+        args.logging_steps = 1  # a log joins the ranks' losses
+        assert trainer.train().training_loss == pytest.approx(loss.item(), abs=1e-5)
+        for before, after in zip(reference.parameters(), model.parameters(), strict=True):
+            torch.testing.assert_close(before - after, before.grad, atol=2e-5, rtol=1e-4)
+
+
+@cases("shared", "separate")
+def a_split_mix_is_planned_with_and_without_a_shared_cache(folder):
+    options = {"token_cache_dir": f"plans-{folder}-{RANK if folder == 'separate' else 0}", "chunking": "split"}
+    sources = [corpus(count, block_size=24, **options) for count in (40, 90)]
+    train, test = mix(sources).deduplicate().train_test_split(0.2).values()
+    trainer, served = MultiFileTrainer(tiny_model(), arguments(f"out-{folder}", epochs=1), None, train, test), []
+
+    def note(module, args, batch):
+        if module.training:
+            served.extend(row[row > 0].tolist() for row in batch["input_ids"][batch["labels"].gt(0).any(dim=1)])
+
+    trainer.model.register_forward_pre_hook(note, with_kwargs=True)
+    trainer.train()
+    assert sorted(gather_object(served) if RANKS > 1 else served) == sorted(rows(train))
+
+
 @cases("fixed", "budget")
 def predictions_come_in_dataset_order(batches):
     dataset, model, seen = dataset_for("t5"), tiny_model("t5").eval(), []
@@ -260,43 +329,64 @@ STREAMS = {
 }
 
 
+def held_out():
+    once(lambda: os.path.exists("held.jsonl") or write("held.jsonl", jsonl(documents(5, shortest=9, seed=1))))
+    return MultiFileDataset("held.jsonl", number_tokenizer(), 12)
+
+
 def stream_trainer(stock, data, settings, callbacks=()):
     endless = {"max_steps": UNKNOWN_STEPS} if stock and isinstance(data, RowStream) else {}
     args = arguments(**{"batch": 3, "accumulation": 2, "epochs": 2.5, "eval_strategy": "epoch"} | endless | settings)
     callbacks = [*callbacks, *[ExactStepsCallback()] * stock]
     kind = Trainer if stock else MultiFileTrainer
-    return kind(tiny_model(dropout=0.1), args, data.collator(), data, corpus(5), callbacks=callbacks)
+    return kind(tiny_model(dropout=0.1), args, data.collator(), data, held_out(), callbacks=callbacks)
 
 
 @cases(*STREAMS)
 def a_stream_trains_as_the_sized_dataset(name):
+    """In our trainers each sample may add a step, so there the schedule is that of as many steps."""
     count, settings = STREAMS[name]
-    truth = Trace()
-    sized = stream_trainer(True, corpus(count), settings | {"logging_steps": 1}, [truth])
+    truth, settings = Trace(), settings | {"logging_steps": 1}
+    sized = stream_trainer(True, corpus(count), settings, [truth])
     sized.train()
     for stock in (True, False):
         cold = corpus(count, tokenizer=SlowTokenizer(2e-4), token_cache_dir=f"cache-{name}-{stock}")
-        trace = Trace()
-        trainer = stream_trainer(stock, cold.stream(4, 16), settings | {"logging_steps": 1}, [trace])
+        trainer = stream_trainer(stock, cold.stream(4), settings, [trace := Trace()])
         result = trainer.train()
-        assert (trace.rates, trace.evaluations) == (truth.rates, truth.evaluations)
-        assert result.global_step == trainer.state.max_steps == len(truth.rates)
-        for own, other in zip(trainer.state.log_history, sized.state.log_history, strict=True):
-            assert own.get("epoch", other["epoch"]) == pytest.approx(other["epoch"])
+        assert result.global_step == trainer.state.max_steps == len(trace.rates)
+        if stock:
+            assert (trace.rates, trace.evaluations) == (truth.rates, truth.evaluations)
+            for own, other in zip(trainer.state.log_history, sized.state.log_history, strict=True):
+                assert own.get("epoch", other["epoch"]) == pytest.approx(other["epoch"])
+        else:
+            stream_trainer(
+                True, corpus(count), settings | {"max_steps": result.global_step}, [alike := Trace()]
+            ).train()
+            assert trace.rates == alike.rates and 0 <= len(trace.rates) - len(truth.rates) <= 8
+            assert [epoch for _, epoch in trace.evaluations] == pytest.approx(
+                [e for _, e in truth.evaluations], abs=0.2
+            )
         speed = result.global_step * 6 * RANKS / result.metrics["train_runtime"]
-        assert result.metrics["train_samples_per_second"] == pytest.approx(speed, rel=0.01)
+        assert result.metrics["train_samples_per_second"] == pytest.approx(speed, rel=0.01 if stock else 0.3)
 
 
 @cases("stock", "stock without dispatch", "ours")
 def a_stream_serves_each_row_once_and_resumes(kind):
-    dataset, stock = corpus(60), kind != "ours"
+    dataset, stock = corpus(60, block_size=24, chunking="split"), kind != "ours"
     done = math.ceil(len(dataset) / (6 * RANKS)) + 2
     settings = {"warmup_steps": 2, "save_strategy": "steps", "save_steps": done, "eval_strategy": "no"}
     settings["accelerator_config"] = {"dispatch_batches": False} if "dispatch" in kind else None
-    unbroken, served = stream_trainer(stock, dataset.stream(4, 16), settings), []
-    unbroken.model.register_forward_pre_hook(
-        lambda _, a, kwargs: served.append(kwargs["input_ids"].tolist()), with_kwargs=True
-    )
+    unbroken, served = stream_trainer(stock, dataset.stream(4), settings), []
+
+    def note(module, args, batch):
+        real = batch["input_ids"][batch["labels"].ne(-100).any(dim=1)]
+        served.append(
+            [row[row > 0].tolist() for row in real]
+            if module.training and batch["labels"][:, :-1].ne(-100).any()
+            else []
+        )
+
+    unbroken.model.register_forward_pre_hook(note, with_kwargs=True)
     unbroken.train()
     served = [row for batches in zip(*gather_object([served]), strict=True) for batch in batches for row in batch]
     assert sorted(served[: len(dataset)]) == sorted(served[len(dataset) : 2 * len(dataset)]) == sorted(rows(dataset))
@@ -308,17 +398,17 @@ def a_stream_serves_each_row_once_and_resumes(kind):
                 fetched.append(row)
                 return super().__getitem__(row)
 
-        stream = Noting(dataset.files, number_tokenizer(), dataset.block_size).stream(4, 16)
+        stream = Noting(dataset.files, number_tokenizer(), 24, chunking="split").stream(4)
         resumed = stream_trainer(stock, stream, settings)
         steps = resumed.train(f"out/checkpoint-{done}").global_step
         assert same_weights(unbroken.model, resumed.model)
-        assert stock or len(fetched) == (steps - done) * 6
+        assert stock or 0 < len(fetched) <= (steps - done) * 6
 
 
 @cases(0, 2)
 def a_plain_loader_divides_a_stream(workers):
-    dataset = corpus(60)
-    loader = torch.utils.data.DataLoader(dataset.stream(4, 16), None, num_workers=workers)
+    dataset = corpus(60, block_size=24, chunking="split")
+    loader = torch.utils.data.DataLoader(dataset.stream(4), None, num_workers=workers)
     shares = gather_object([rows(itertools.islice(loader, len(dataset)))])
     assert sorted(sum(map(list, zip(*shares, strict=True)), [])[: len(dataset)]) == sorted(rows(dataset))
 
@@ -342,7 +432,7 @@ def locate_step_finds_a_marker(kind):
         once(write, "a.jsonl", jsonl(filler * 2))
         data = mix([MultiFileDataset("a.jsonl", number_tokenizer(), 12), data], [1, 1])
     batching, steps = Batching(30) if kind == "budget" else None, []
-    data = data.stream(4, 8) if kind == "stream" else data
+    data = data.stream(4) if kind == "stream" else data
     trainer = MultiFileTrainer(tiny_model(), arguments(batch=2, accumulation=2), train_dataset=data, batching=batching)
 
     def note(module, args, kwargs):

@@ -24,8 +24,6 @@ from hf_multifile import (
     mix,
     options,
 )
-from hf_multifile.data.layout import Layout
-from hf_multifile.data.text_rows import CHUNKINGS
 from hf_multifile.reading.reader import FORMATS
 
 
@@ -59,7 +57,6 @@ def test_the_signature_and_the_help_show_every_option(function, groups):
 
 def test_lists_that_are_written_twice_agree():
     assert typing.get_args(options.FormatName) == tuple(FORMATS)
-    assert typing.get_args(options.ChunkingName) == tuple(CHUNKINGS)
     assert list(inspect.signature(RowStream.collator).parameters) == list(inspect.signature(Rows.collator).parameters)
 
 
@@ -125,11 +122,11 @@ def test_repr_tokenizes_nothing(cache):
     dataset = text(overlap=1, storage_options={"secret": "hidden"})
     call = "MultiFileDataset(['a.txt'], block_size=4, overlap=1)"
     assert repr(dataset) == call
-    assert repr(dataset.train_test_split(0.5)["test"].select([0])) == (
-        f"{call}.train_test_split(0.5, seed=0)['test'].select(1 rows)"
+    assert repr(dataset.train_test_split(0.5)["train"].select([0])) == (
+        f"{call}.train_test_split(0.5, seed=0)['train'].select(1 rows)"
     )
     assert repr(mix([dataset, dataset], [1, 3])) == f"Mix([{call}, {call}], [0.25, 0.75])"
-    assert repr(dataset.stream(2, 4)) == f"{call}.stream(2, 4, seed=0)"
+    assert repr(dataset.stream(2)) == f"{call}.stream(2, seed=0)"
     assert repr(pairs(too_long="drop")) == "MultiFilePairDataset(['p.tsv'], max_length=4, too_long='drop')"
     many = MultiFileDataset([write(f"c/{n}.txt", "5") for n in range(50)], number_tokenizer(), 4)
     assert "'c/2.txt', ... 50 files]" in repr(many)
@@ -145,20 +142,7 @@ def test_a_subclass_survives_a_split_and_a_selection():
     dataset.tag = 7
     for view in (dataset, dataset.select([1, 2]), dataset.train_test_split(2)["test"], mix([dataset], [1])):
         assert [item["tag"] for item in (*view, *view.__getitems__([0, 1]))] == [7] * (len(view) + 2)
-    assert next(iter(dataset.stream(2, 2)))["tag"] == 7
-
-
-@pytest.mark.parametrize("split", [False, True])
-def test_our_trainer_collates_full_rows_without_copying(split, monkeypatch):
-    def read_rows(rows, added=None, real=Layout.read_rows):
-        ids, sizes = real(rows, added)
-        read.append(ids)
-        return ids, sizes
-
-    read, dataset = [], text(2).train_test_split(1)["train"] if split else text(2)
-    monkeypatch.setattr(Layout, "read_rows", staticmethod(read_rows))
-    batches = list(MultiFileTrainer(tiny_model(), arguments(batch=3), train_dataset=dataset).get_train_dataloader())
-    assert [batch["input_ids"].data_ptr() for batch in batches] == [ids.ctypes.data for ids in read] and len(read) == 2
+    assert next(iter(dataset.stream(2)))["tag"] == 7
 
 
 def test_changed_items_are_collated_as_they_are():

@@ -52,7 +52,8 @@ def test_evaluation_drops_nothing(flags, tok):
 def test_splits_samples_mixes_and_streams(tok):
     whole = MultiFileDataset("a.txt", tok, 8)
     train, test = parse("--train_file a.txt --block_size 8 --validation_split_percentage 20").build(tok)
-    assert (len(train) + len(test), len(test)) == (len(whole), round(len(whole) / 5))
+    assert list(map(rows, whole.train_test_split(0.2).values())) == [rows(train), rows(test)]
+    assert test.report.tokens == pytest.approx(whole.report.tokens / 5, rel=0.25)
     flags = "--train_file a.txt --eval_data_file a.txt --block_size 8 --max_train_samples 3 --max_eval_samples 2"
     assert list(map(rows, parse(flags).build(tok))) == [rows(whole)[:3], rows(whole)[:2]]
     mixed, _ = parse("--train_file a.txt b.jsonl --train_data_weights 1 3 --total_tokens 160 --block_size 8").build(tok)
@@ -137,7 +138,7 @@ def test_options_that_are_no_flags_reach_the_datasets(tok):
         ("--too_long drop", "--too_long"),
         ("--ignore_parts tools", "--ignore_parts"),
         ("--whole_word_mask", "--whole_word_mask"),
-        ("--stream_pool_size 20000", "--stream_pool_size"),
+        ("--stream_min_pool_size 20000", "--stream_min_pool_size"),
         ("--chunking split --drop_remainder false", "--drop_remainder"),
         ("--validation_file b.jsonl --validation_split_percentage 5", "--validation_split_percentage"),
         ("--pairs --source_prefix 5 --too_long drop", None),
@@ -208,5 +209,3 @@ def test_deduplicating_comes_before_the_split_and_spares_the_evaluation_files(to
     assert (sorted(rows(train) + rows(test)), len(test)) == (expected, 10)
     train, test = parse("--train_file b.jsonl --block_size 8 --validation_file held.jsonl").build(tok, deduplicate=True)
     assert (rows(train), rows(test)) == (expected[4:], expected[:4] * 2)
-    with pytest.raises(ValueError, match="--streaming must be off to deduplicate"):
-        parse("--train_file b.jsonl --block_size 8 --streaming").build(tok, deduplicate=True)

@@ -26,7 +26,11 @@ def ids(dataset, key="input_ids"):
 
 @pytest.mark.parametrize("how", [{}, {"streaming": True}, {"num_proc": 2}])
 def test_the_same_rows_in_the_same_order_from_the_same_cache(how, tok, cache):
-    splits = {"train": ["c/*.jsonl", "c/p2.jsonl"], "test": ["c/p10.jsonl", "c/p2.jsonl"]}
+    splits = {"train": ["c/*.jsonl", "c/p2.jsonl"], "test": ["d/p10.jsonl", "d/p2.jsonl"]}
+    (
+        write("d/p2.jsonl", jsonl(documents(9, seed=2, shortest=9))),
+        write("d/p10.jsonl", jsonl(documents(9, seed=3, shortest=9))),
+    )
     expected = {name: MultiFileDataset(files, tok, 8, overlap=2) for name, files in splits.items()}
     expected = {name: (rows(dataset), rows(dataset, "labels")) for name, dataset in expected.items()}
     before = pieces(cache)
@@ -93,7 +97,9 @@ def test_every_way_in_sees_a_subclass(tok):
     assert ids(to_hf_dataset(plain, cache_dir="arrow")) == rows(plain)
     for shifted.shift in (100, 200):
         expected = [[id_ + shifted.shift for id_ in row] for row in rows(plain)]
-        assert rows(shifted) == rows(itertools.islice(shifted.stream(1, 1), len(plain))) == expected
+        assert rows(shifted) == expected
+        assert sorted(rows(itertools.islice(shifted.stream(), len(plain)))) == sorted(expected)
+        assert min(rows(itertools.islice(shifted.stream(1), 1))[0]) >= shifted.shift
         for streaming in (False, True):
             found = list(to_hf_dataset(shifted, streaming=streaming, cache_dir="arrow"))
             assert ids(found) == expected

@@ -72,7 +72,7 @@ def assert_same(built, expected):
         ("", mix),
         ("weights: {web: 2, talk: .5, code: 1}", lambda sources, seed: mix(sources, [2, 1, 0.5], seed=seed)),
         (
-            "weights: {code: 1}\ntotal_tokens: 1_000",
+            "weights: {code: 1, web: 0, talk: 0}\ntotal_tokens: 1_000",
             lambda each, seed: mix(each, [0, 1, 0], total_tokens=1e3, seed=seed),
         ),
     ],
@@ -173,7 +173,7 @@ sources:
   idle: {train_data_files: chats.jsonl, eval_data_files: chats.jsonl, chat: true, chat_template: t.jinja}
   a: {train_data_files: a.jsonl, eval_data_files: held.jsonl}
   b: {train_data_files: b.jsonl}
-weights: {a: 1, b: 1}
+weights: {a: 1, b: 1, idle: 0}
 """
     train, evaluation = build(content, "--validation_split_percentage 25", deduplicate=True)
     trained, held = (
@@ -189,9 +189,11 @@ def test_a_source_may_be_for_evaluation_alone(build):
 
 
 def test_what_has_no_effect_is_named(build, caplog):
-    build(SOURCES.replace("chat: true", "chat: true, overlap: 2") + "weights: {web: 1, talk: 1}", "--source_prefix 5")
+    build(
+        SOURCES.replace("chat: true", "chat: true, overlap: 2") + "weights: {web: 1, talk: 1, code: 0}",
+        "--source_prefix 5",
+    )
     assert caplog.messages == [
-        "data.yaml, source code: It has no weight, so it is not trained on. Add it to weights.",
         "data.yaml, source talk: overlap will have no effect with --chat.",
         "--source_prefix will have no effect, since no source of data.yaml takes it.",
     ]
@@ -317,7 +319,7 @@ def test_a_bad_file_gets_one_message_that_names_the_place(content, message, buil
 
 @pytest.mark.parametrize(
     "flag",
-    ["--train_data_files x", "--train_data_weights 1", "--total_tokens 9", "--eval_data_files x", "--streaming"],
+    ["--train_data_files x", "--train_data_weights 1", "--total_tokens 9", "--eval_data_files x"],
 )
 def test_flags_that_the_file_replaces_are_refused(flag, build):
     with pytest.raises(ValueError, match=f"^--train_data_config .* does not go with {flag.split()[0]}"):
@@ -333,3 +335,30 @@ def test_options_for_columns_reach_only_the_sources_that_have_them(build, tok):
     content = SOURCES.replace(', filters: ["score>=3"]', "").replace("chat: true", "chat: true, filters: []")
     train, _ = build(content + PHASES, "--filters score>=3", text_column="text")
     assert rows(train) == rows(in_phases(in_python(tok)))
+
+
+def test_a_source_that_no_weights_name_is_refused(build):
+    with pytest.raises(ValueError, match="source code: No weights name it.*code: 0"):
+        build(SOURCES + "phases: [{weights: {web: 1}}, {weights: {talk: 1}}]")
+
+
+def test_what_any_source_holds_out_is_trained_on_by_none(build):
+    unlike = [[n] * 23 for n in range(5, 45)]
+    write("a.jsonl", jsonl(unlike)), write("held.jsonl", jsonl([[99, 98]]))
+    content = """\
+sources:
+  idle: {train_data_files: a.jsonl}
+  own: {train_data_files: a.jsonl, eval_data_files: held.jsonl}
+  other: {train_data_files: a.jsonl}
+weights: {idle: 0, own: 1, other: 1}
+"""
+    train, evaluation = ({ids[0] for ids in rows(each)} for each in build(content, "--validation_split_percentage 25"))
+    assert len(train) == 30 and len(evaluation) == 11 and not train & evaluation
+
+
+def test_a_long_chain_of_aliases_and_a_data_file_get_a_message(build):
+    chain = "".join(f"  s{n + 1}: &s{n + 1} {{<<: *s{n}}}\n" for n in range(600))
+    with pytest.raises(ValueError, match="data.yaml: With its aliases written out"):
+        build(f"sources:\n  s0: &s0 {{train_data_files: web}}\n{chain}")
+    with pytest.raises(ValueError, match="data.yaml: It has over 1,000,000 characters.*--train_data_files"):
+        build(jsonl([[5] * 30] * 50_000))

@@ -54,6 +54,7 @@ def set_up(kind="gpt2"):
     (wrapping_tokenizer() if kind == "bert" else number_tokenizer()).save_pretrained("model")
     for part in range(2):
         write(f"c/{part}.jsonl", jsonl(range(5, 5 + len(ids)) for ids in documents(60, seed=part)))
+    write("held.jsonl", jsonl(range(5, 26 + n) for n in range(9)))
 
 
 def result(name):
@@ -64,11 +65,11 @@ def result(name):
     "kind, flags",
     [
         ("gpt2", "--validation_split_percentage 10 --chunking pack"),
-        ("bert", "--eval_data_files c/1.jsonl --mlm --line_by_line --max_tokens 64 --from_scratch"),
+        ("bert", "--eval_data_files held.jsonl --mlm --line_by_line --max_tokens 64 --from_scratch"),
         pytest.param(
-            "bert", "--eval_data_files c/1.jsonl --mlm --tokens_per_step 150 --max_tokens 64", marks=pytest.mark.slow
+            "bert", "--eval_data_files held.jsonl --mlm --tokens_per_step 150 --max_tokens 64", marks=pytest.mark.slow
         ),
-        ("gpt2", "--eval_data_files c/1.jsonl --streaming --stream_min_pool_size 8 --warmup_steps 2"),
+        ("gpt2", "--eval_data_files held.jsonl --streaming --stream_min_pool_size 8 --warmup_steps 2"),
     ],
 )
 def test_language_modeling_trains_and_resumes(example, kind, flags):
@@ -95,7 +96,7 @@ def test_language_modeling_passes_its_seed_on(example, data):
     def recorded(seeds):
         example("run_language_modeling.py", f"{DATA} {data} {seeds} --max_steps 1")
         facts = result("trainer_state.json")["stateful_callbacks"]["hf_multifile"]
-        return facts["stream_seed" if "streaming" in data else "fingerprint"]
+        return facts["stream_seed" if "streaming" in data else "fingerprints"]
 
     set_up()
     assert recorded("--seed 1") == recorded("--seed 2 --data_seed 1") != recorded("--seed 2")
@@ -243,9 +244,9 @@ def test_bleu_goes_by_the_raw_references(example):
     flags = write_translation_task(1).replace("--generation_max_length 8", "")
     for side, content in ("src", "5 6 7"), ("tgt", "a b c unheard d e f g"):
         write(f"train.{side}", f"{content}\n" * 8)
-    write("val.tsv", "5 6 7\ta b c unheard d e f g\n")
+    write("val.tsv", "5 6 7 7\ta b c unheard d e f g\n")
     flags += " --eval_data_files val.tsv --num_train_epochs 60 --eval_strategy no --save_strategy no --dropout 0"
-    write("test/p1.src", "5 6 7\n")
+    write("test/p1.src", "5 6 7 7\n")
     example("run_translation.py", flags)
     (translation,) = Path("out/translations/0-p1.src.txt").read_text().splitlines()
     assert "<unk>" in translation and translation.startswith("a b c")

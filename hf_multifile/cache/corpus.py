@@ -18,11 +18,12 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from hf_multifile.cache.build import Build
 from hf_multifile.cache.folder import Cache, cache_root, memo_name
-from hf_multifile.cache.format import Memo
+from hf_multifile.cache.format import Memo, Origin, Run
 from hf_multifile.cache.index import Indexer, TokenIndex
 from hf_multifile.cache.progress import showing
 from hf_multifile.cache.sample import Take, index_sample
@@ -35,6 +36,7 @@ from hf_multifile.options import CacheOptions
 from hf_multifile.process import own_cores
 from hf_multifile.reading.glob import CorpusFiles
 from hf_multifile.reading.reader import PartReader
+from hf_multifile.reading.records import Note
 from hf_multifile.tokens.tokenizer import Specials, TokenizerSpec, in_languages, languages_of
 from hf_multifile.utils import digest
 
@@ -95,14 +97,38 @@ class Corpus:
         """Return the special tokens of the first tokenizer, without opening the corpus."""
         return self.specials[0] if self.complete else Specials.of(self.tokenizers[0])
 
+    def sample(self, take: Take) -> "Corpus":
+        """Return a corpus of a sample of these files, which repeats none of this one's warnings."""
+        other = Corpus(self.listing, self.tokenizers, self.reader, self.options, self.new_builder, take)
+        other._root, other._languages, other._warned = self._root, self._languages, self._warned
+        return other
+
+    def describe_tokens(self) -> dict[str, Any]:
+        """Return JSON that says where the tokens are, and from which files and lines they came. It holds no text."""
+        whole = self.token_index.whole
+        gaps = [(note.file, note.member) for note in whole.notes if note.kind in ("filtered", "blank")]
+        gaps += [whole.origins[bad.origin][:2] for bad in whole.bad]
+        fields = {"folder": self.token_index.cache.folder.name, "files": self.token_index.names, "gaps": gaps}
+        return fields | {"runs": whole.runs, "origins": whole.origins}
+
+    def as_it_was(self, described: dict[str, Any]) -> "Corpus":
+        """Return a corpus with this one's tokenizers, and the tokens that `describe_tokens` gave at an earlier time."""
+        other = object.__new__(Corpus)
+        other.__dict__ |= vars(self) | {"complete": True, "filters": None, "_cursor": None, "_build": None}
+        other.token_index = TokenIndex(Cache(self._root / Path(described["folder"]).name), described["files"])
+        notes = [Note("filtered", member, file=file) for file, member in described["gaps"]]
+        runs, origins = map(Run._make, described["runs"]), map(Origin._make, described["origins"])
+        other.token_index.append(Memo(list(runs), list(origins), notes=notes))
+        return other
+
     def open(self) -> None:
         """Fingerprint the tokenizers, stamp the files, and look the corpus up in the cache."""
-        with self._starting_over_on_error():
+        with self.starting_over_on_error():
             self._open()
 
     def advance(self, wait: bool = False) -> None:
         """Index what is tokenized by now, have the rest done in the background, and raise the first error in it."""
-        with self._starting_over_on_error():
+        with self.starting_over_on_error():
             specs = self._open()
             if self._follow():
                 return
@@ -120,7 +146,7 @@ class Corpus:
 
     def finish(self, executor: Executor | None = None) -> None:
         """Tokenize all that is left."""
-        with self._starting_over_on_error():
+        with self.starting_over_on_error():
             specs = self._open()
             if self._follow() or (cursor := self._cursor) is None:
                 return
@@ -150,7 +176,7 @@ class Corpus:
         return self._locks.setdefault(os.getpid(), threading.RLock())
 
     @contextlib.contextmanager
-    def _starting_over_on_error(self) -> Iterator[None]:
+    def starting_over_on_error(self) -> Iterator[None]:
         """Hold the lock. After an error, forget the stamps, so that another try sees the files as they are by then."""
         with self._lock:
             try:

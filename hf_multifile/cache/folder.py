@@ -25,6 +25,7 @@ from hf_multifile.errors import DamagedPieceError
 logger = logging.getLogger(__name__)
 GROUP = "g"  # starts the name of a piece with several parts; a piece with one part is named by its key
 PATIENCE = 60.0  # seconds without a new piece from anyone, after which a lock counts as stale
+DEFAULT_FOLDER = Path(HF_ASSETS_CACHE, "hf_multifile")
 _DAY = 86_400
 
 
@@ -192,7 +193,7 @@ def memo_name(key: str, number: int) -> str:
 
 
 def cache_root(token_cache_dir: Any) -> Path:
-    root = token_cache_dir or os.environ.get("HF_MULTIFILE_CACHE") or Path(HF_ASSETS_CACHE, "hf_multifile")
+    root = token_cache_dir or os.environ.get("HF_MULTIFILE_CACHE") or DEFAULT_FOLDER
     return Path(root).expanduser().absolute() / f"v{FORMAT_VERSION}"
 
 
@@ -215,14 +216,14 @@ def with_their_memos(folder: Path, pieces: list[Path]) -> list[Path]:
 
 def describe(folder: Path) -> dict[str, Any]:
     """Return the folder's entry in the command line's listing."""
-    pieces, memos = (list(_stats(folder.glob(f"{kind}/*"))) for kind in ("pieces", "memos"))
+    pieces, memos, arrays = (list(_stats(folder.glob(f"{kind}/*"))) for kind in ("pieces", "memos", "arrays"))
     label = folder / "tokenizer"
     used = max((each.st_mtime for each in [*_stats([folder]), *memos]), default=None)
     return {
         "folder": str(folder),
         "tokenizer": label.read_text("utf-8") if label.exists() else "",
         "pieces": len(pieces),
-        "bytes": sum(each.st_size for each in pieces + memos),
+        "bytes": sum(each.st_size for each in pieces + memos + arrays),
         "last_used": time.strftime("%Y-%m-%d", time.localtime(used)),
     }
 
@@ -258,7 +259,7 @@ def prune(folder: Path, days: float) -> int:
             if not is_old(path):
                 wanted.update(memo.memos, (run.piece for run in memo.runs))
     freed = 0
-    for path in [path for kind in ("memos", "pieces", "locks") for path in folder.glob(f"{kind}/*")]:
+    for path in [path for kind in ("memos", "pieces", "arrays", "locks") for path in folder.glob(f"{kind}/*")]:
         with contextlib.suppress(FileNotFoundError):
             if is_old(path) and path.name not in wanted:
                 size = path.stat().st_size

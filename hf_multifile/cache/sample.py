@@ -19,6 +19,7 @@ from hf_multifile.cache.progress import showing
 from hf_multifile.cache.tasks import StampedFiles, Task, text_size
 from hf_multifile.reading import slices
 from hf_multifile.reading.files import File
+from hf_multifile.reading.reader import PartReader
 from hf_multifile.utils import digest, permute
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,13 @@ _LONGEST_COUNT = 4 << 30  # bytes of a local file that are read only to count th
 class Take(NamedTuple):
     tokens: int
     seed: int
+    # A stream's sample is not cut to its budget, and also takes parts of huge documents, each as a document.
+    is_early: bool = False
+
+
+def tears(reader: PartReader, file: File, size: int) -> bool:
+    """Tell whether an early sample takes parts of this file although it is one document."""
+    return size > slices.PART_BYTES and reader.can_seek(file) and not reader.has_independent_parts(file)
 
 
 def index_sample(take: Take, files: StampedFiles, indexer: Indexer, new_build: Callable[[int], Build]) -> set[int]:
@@ -40,7 +48,7 @@ def index_sample(take: Take, files: StampedFiles, indexer: Indexer, new_build: C
     `new_build` starts a build for so many bytes of text. It is not called if the cache has the sample's memo.
     """
     cache, options = indexer.index.cache, files.reader.options
-    key = digest(files.key, tuple(take), options.on_bad_record, options.on_bad_file)
+    key = digest(files.key, take[: 2 + take.is_early], options.on_bad_record, options.on_bad_file)
     tokenized: set[int] = set()
     if not (whole := cache.read(key)):
         sizes = (text_size(file, stamp[0]) for file, stamp in zip(files.files, files.stamps, strict=True))
@@ -50,6 +58,8 @@ def index_sample(take: Take, files: StampedFiles, indexer: Indexer, new_build: C
         with contextlib.suppress(OSError):
             cache.write(whole, key)
     indexer.start_over(whole)
+    if take.is_early:
+        return tokenized
     if (tokens := indexer.index.tokens) < take.tokens:
         logger.warning(f"The corpus has {tokens:,} tokens, fewer than take_tokens={take.tokens:,}. All are used.")
     indexer.index.truncate(take.tokens)
@@ -77,7 +87,7 @@ def _join_until(budget: int, memos: Iterator[tuple[str, Memo]], indexer: Indexer
 def _shuffled_memos(take: Take, files: StampedFiles, build: Build) -> Iterator[tuple[str, Memo]]:
     """Yield the memos of the shuffled tasks, with their names. To read little in vain, each core is one task ahead."""
     width = min(build.cores, max(take.tokens * _BYTES_A_TOKEN // slices.PART_BYTES, _FEW))
-    tasks = enumerate(_shuffled_tasks(files, take.seed))
+    tasks = enumerate(_shuffled_tasks(files, take))
     ahead: deque[tuple[int, Task]] = deque()
     line_counts: dict[str, list[int]] = {}
     while True:
@@ -93,6 +103,8 @@ def _shuffled_memos(take: Take, files: StampedFiles, build: Build) -> Iterator[t
                     raise CancelledError
                 build.wait()
             memo = memo.moved(task.first, 0)
+            if task.only is not None:
+                memo = replace(memo, runs=[run._replace(continued=False, open=False) for run in memo.runs])
             if task.only and files.reader.can_seek(task.files[0]):
                 memo = _with_file_lines(memo, task.files[0], task.only, line_counts)
             yield memo_name(task.key, number), memo
@@ -100,15 +112,18 @@ def _shuffled_memos(take: Take, files: StampedFiles, build: Build) -> Iterator[t
                 break
 
 
-def _shuffled_tasks(stamped: StampedFiles, seed: int) -> Iterator[Task]:
+def _shuffled_tasks(stamped: StampedFiles, take: Take) -> Iterator[Task]:
     """Yield all tasks in an order that only the files and the seed decide.
 
     A file that can be divided gets a place in the order for each PART_BYTES. A Parquet file's row groups are spread
     over its places.
     """
-    reader, files = stamped.reader, stamped.files
+    reader, files, seed = stamped.reader, stamped.files, take.seed
     places = [
-        -(-size // slices.PART_BYTES) if size > slices.PART_BYTES and reader.has_independent_parts(file) else 1
+        -(-size // slices.PART_BYTES)
+        if size > slices.PART_BYTES
+        and (reader.has_independent_parts(file) or (take.is_early and reader.can_seek(file)))
+        else 1
         for file, (size, *_) in zip(files, stamped.stamps, strict=True)
     ]
     starts = np.append(0, np.cumsum(places))

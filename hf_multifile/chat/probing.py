@@ -100,3 +100,14 @@ class ProbedTemplate:
             return learn_turn_format(partial(self._apply_to_probe, self.form), self._special, self._tokenizer.eos_token)
         except UnknownTurns as error:
             return str(error)
+
+
+def answer_header(tokenizer: Any, template: ChatTemplate) -> tuple[int, ...]:
+    """Return the ids that open an answer, or none if the template does not show them."""
+    try:
+        header = (
+            ProbedTemplate(tokenizer, template, has_tools=False).turn_format().header if template.as_written else ""
+        )
+    except UnknownTurns:
+        return ()
+    return tuple(tokenizer(header.strip(), add_special_tokens=False)["input_ids"])

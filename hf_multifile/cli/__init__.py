@@ -17,6 +17,7 @@ from typing import Any
 from tqdm import tqdm
 
 from hf_multifile import __version__
+from hf_multifile.cache.arrays import verify_arrays
 from hf_multifile.cache.folder import cache_root, describe, folders, prune, verify
 from hf_multifile.checks import require
 from hf_multifile.errors import printable
@@ -83,7 +84,7 @@ def _run_cache(argv: list[str]) -> str:
         freed = sum(prune(folder, flags.older_than) for folder in folders(flags.token_cache_dir))
         outcome = [f"freed {freed / 1e6:,.1f} MB"]
     elif flags.action == "verify":
-        verified = list(map(verify, folders(flags.token_cache_dir)))
+        verified = list(map(_verify, folders(flags.token_cache_dir)))
         damaged = [str(piece) for pieces, _ in verified for piece in pieces]
         unreadable = [str(piece) for _, pieces in verified for piece in pieces]
         outcome = [*(f"removed the damaged piece {piece}" for piece in damaged), f"{len(damaged)} damaged"]
@@ -103,3 +104,8 @@ def _print_message(message: str) -> None:
 class _WarningHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         _print_message(printable(record.getMessage()))
+
+
+def _verify(folder: Any) -> tuple[list[Any], list[Any]]:
+    damaged, unreadable = verify(folder)
+    return damaged + verify_arrays(folder, delete_all=bool(damaged)), unreadable

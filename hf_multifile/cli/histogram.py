@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from hf_multifile.data.table import CorpusTable
+from hf_multifile.data.source import Source
 
 _MOST_ROW_BARS = 10
 _BLOCK_ROWS = 1 << 20
 
 
-def document_histograms(tables: Sequence[CorpusTable]) -> list[dict[str, Any]]:
+def document_histograms(tables: Sequence[Source]) -> list[dict[str, Any]]:
     """Return a histogram of these tables' documents, and one of their conversations, inputs or targets."""
     lengths = [table.document_lengths() for table in tables]
     histograms = []

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -19,21 +19,24 @@ from hf_multifile.cli import as_json, page
 from hf_multifile.cli.histogram import document_histograms, row_histogram
 from hf_multifile.cli.prepare import DataParser, build_datasets
 from hf_multifile.data.collators import MASKED_ROWS, PACKED_ROWS, PAIR_ROWS, Padding
-from hf_multifile.data.duplicates import Copies, find_duplicates, find_leaks
-from hf_multifile.data.mix import MixTable
-from hf_multifile.data.record_rows import ChatTable, PairTable, RecordTable
+from hf_multifile.data.counting import NOT_DRAWN
+from hf_multifile.data.duplicates import DUPLICATES, Copies, find_duplicates
+from hf_multifile.data.leaks import Leak, evaluated_sources, find_leak
+from hf_multifile.data.mixing import MixTable
+from hf_multifile.data.record_rows import ChatSource, PairSource, RecordSource
 from hf_multifile.data.report import Report
-from hf_multifile.data.rows import Rows, decode_by_scoring, table_of
-from hf_multifile.data.split import Selection
-from hf_multifile.data.table import CorpusTable
-from hf_multifile.data.text_rows import OWN_WRAPPING, TextTable
+from hf_multifile.data.rows import Rows, decode_by_scoring, table_of, with_table
+from hf_multifile.data.selection import base_of
+from hf_multifile.data.source import Source
+from hf_multifile.data.splits import HELD_OUT
+from hf_multifile.data.text_rows import OWN_WRAPPING, TextSource
 from hf_multifile.data.unknown import MANY_UNKNOWN, Unknown, find_unknown
 from hf_multifile.reading.files import ARCHIVES, format_and_codec, public
 from hf_multifile.reading.records import CHAT_COLUMNS
 from hf_multifile.tokens.tokenizer import TokenizerSpec
 from hf_multifile.training.batching import Batching
-from hf_multifile.training.order import DataOrder, OrderSettings, TokenStepOrder
-from hf_multifile.training.stages import Stage, first_epoch
+from hf_multifile.training.order import OrderSettings
+from hf_multifile.training.planning import Plan
 from hf_multifile.utils import permute
 
 _LARGEST_FILES = 5
@@ -41,7 +44,6 @@ _TOKENS_SEARCHED = 1 << 26  # for unknown ones; in a larger corpus, a sample fro
 _ENOUGH_BATCHES, _ENOUGH_ROWS, _ENOUGH_TOKENS = 500, 20_000, 4_000_000  # any of them ends the sampling of the padding
 # A larger fraction gets a warning.
 _MUCH_DROPPED, _MANY_DUPLICATES, _MUCH_PADDING = 0.05, 0.05, 0.5
-_NOT_DRAWN = "not drawn into the mix"
 _REMEDIES = {  # by a phrase in the report's reason for dropping tokens
     "after the last full row": "Pass --no_drop_remainder, or lower --block_size.",
     "under min_tokens": "Lower --min_tokens.",
@@ -69,7 +71,7 @@ def run(argv: list[str]) -> str:
                 found |= _count_steps(rows, data, batching, flags, seed)
                 found["duplicates"] = _copies(find_duplicates(table_of(rows)))
             elif "train" in datasets:
-                found["leaks"] = _copies(find_leaks(table_of(datasets["train"]), table_of(rows)))
+                found["leaks"] = _leak(find_leak(table_of(datasets["train"]), evaluated_sources(table_of(rows))))
             found["warnings"] = list(_warnings(rows, report, found, data))
             findings[name] = found
     return as_json(findings) if flags.json else page.render(findings, reports, shorten=not flags.row)
@@ -106,15 +108,19 @@ def _parse(argv: list[str]) -> tuple[DataArguments, Batching, argparse.Namespace
 
 def _sources(rows: Rows) -> dict[str | None, Rows]:
     """Return the whole sources that a mix uses, by name. Any other dataset is its own source, with the name None."""
-    table = table_of(rows)
-    table = table.base if isinstance(table, Selection) else table
-    return {table.names[at]: table.sources[at] for at in table.used} if isinstance(table, MixTable) else {None: rows}
+    table = base_of(table_of(rows))
+    if not isinstance(table, MixTable):
+        return {None: rows}
+    return {table.part_names[at]: with_table(Rows(table), table.parts[at]) for at in table.used}
 
 
-def _corpus_tables(rows: Rows) -> list[CorpusTable]:
-    """Return the table of each source's whole corpus."""
-    tables = map(table_of, _sources(rows).values())
-    return cast(list[CorpusTable], [table.base if isinstance(table, Selection) else table for table in tables])
+def _corpus_tables(rows: Rows) -> list[Source]:
+    """Return each source as it was before any rows were selected."""
+    return [source for each in _sources(rows).values() for source in base_of(table_of(each)).sources]
+
+
+def _is_split(rows: Rows) -> bool:
+    return all(source.splits for source in table_of(rows).sources)
 
 
 def _details(rows: Rows, report: Report, data: DataArguments, flags: argparse.Namespace) -> page.Findings:
@@ -154,13 +160,13 @@ def _assumed(rows: Rows, report: Report, data: DataArguments, too_long: str) -> 
     Where the sources of a mix differ, the settings are the first one's.
     """
     tables = _corpus_tables(rows)
-    first, corpus = tables[0], tables[0].corpus
+    first, corpus = tables[0], tables[0].documents.corpus
     options, reading = vars(first.options), corpus.reader.options
-    formats = sum((_formats(table.corpus) for table in tables), Counter[str]())
+    formats = sum((_formats(table.documents.corpus) for table in tables), Counter[str]())
     has_plain_text = "text" in formats
     has_target_files = corpus.listing.targets is not None
-    chats = [table for table in tables if isinstance(table, ChatTable)]
-    is_chat, is_pair = isinstance(first, ChatTable), isinstance(first, PairTable)
+    chats = [table for table in tables if isinstance(table, ChatSource)]
+    is_chat, is_pair = isinstance(first, ChatSource), isinstance(first, PairSource)
     kinds = {"chat": is_chat, "pairs": is_pair, "masked": first.kind == MASKED_ROWS, "causal": True}
     template = options.get("chat_template") or "the tokenizer's"
     if options.get("chat_template") and not os.path.isfile(template):
@@ -172,7 +178,7 @@ def _assumed(rows: Rows, report: Report, data: DataArguments, too_long: str) -> 
         "columns": _columns_read(first) if formats.keys() - {"text"} or options.get("columns") else None,
         "unused_keys": sorted({key for table in chats for key in table.unused_keys()}) if chats else None,
         "text_template": reading.text_template,
-        "sample_by": reading.sample_by if has_plain_text and isinstance(first, TextTable) else None,
+        "sample_by": reading.sample_by if has_plain_text and isinstance(first, TextSource) else None,
         "delimiter": (reading.delimiter or "\t") if has_plain_text and is_pair and not has_target_files else None,
         "has_target_files": has_target_files,
         "source_prefix": options.get("source_prefix") or None,
@@ -185,7 +191,8 @@ def _assumed(rows: Rows, report: Report, data: DataArguments, too_long: str) -> 
         "block_size": first.limits[0],
         "block_size_is_the_tokenizers": data.block_size <= 0,
         "max_target_length": first.limits[1] if is_pair else None,
-        "take_tokens": sum(table.corpus.take.tokens for table in tables if table.corpus.take) or None,
+        "take_tokens": sum(table.documents.corpus.take.tokens for table in tables if table.documents.corpus.take)
+        or None,
         "files_left_out": report.files_left_out,
     }
 
@@ -205,27 +212,27 @@ def _formats(corpus: Corpus) -> Counter[str]:
     return Counter(sorted(formats))
 
 
-def _columns_read(table: CorpusTable) -> list[Any] | None:
-    if not isinstance(table, TextTable):
+def _columns_read(table: Source) -> list[Any] | None:
+    if not isinstance(table, TextSource):
         return list(table.options.columns or map(" + ".join, CHAT_COLUMNS))
-    reading = table.corpus.reader.options
+    reading = table.documents.corpus.reader.options
     return None if reading.text_template else [reading.text_column]
 
 
-def _special_tokens(table: CorpusTable) -> dict[str, dict[str, list[str]]]:
+def _special_tokens(table: Source) -> dict[str, dict[str, list[str]]]:
     """Return the tokens that are put before and after each document, row, input or target. Chat gets none."""
-    tokenizers, specials = table.corpus.tokenizers, table.corpus.specials
+    tokenizers, specials = table.documents.corpus.tokenizers, table.documents.corpus.specials
 
     def as_tokens(tokenizer: Any, around: Any) -> dict[str, list[str]]:
         spell = tokenizer.convert_ids_to_tokens
         return {"before": spell(list(around.prefix)), "after": spell(list(around.suffix))}
 
-    if isinstance(table, PairTable):
+    if isinstance(table, PairSource):
         return dict(zip(table.columns, map(as_tokens, tokenizers, specials), strict=True))
     found = {}
-    if isinstance(table, TextTable):
-        if table.chunking.cuts_anywhere or not table.chunking.separator:  # else no two documents meet in a row
-            found["document"] = as_tokens(tokenizers[0], table.document_specials())
+    if isinstance(table, TextSource):
+        if table.options.chunking == "concat" or not table.separator:  # else no two documents meet in a row
+            found["document"] = as_tokens(tokenizers[0], table.documents.specials)
         if table.kind.wrapping(specials[0]):
             found["row"] = as_tokens(tokenizers[0], specials[0])
     return found
@@ -235,7 +242,7 @@ def _decode_row(rows: Rows, row: int) -> page.Findings:
     """Return a row's text, a pair's target, its source in a mix, and where its share of each document starts."""
     table = table_of(rows)
     item, tokenizers, source = rows[row], table.corpora[0].tokenizers, table.portions(table.checked(row))[0].source
-    is_chat = isinstance(_corpus_tables(_sources(rows)[source])[0], ChatTable)
+    is_chat = isinstance(_corpus_tables(_sources(rows)[source])[0], ChatSource)
     found = {"row": row, "text": rows.show(row) if is_chat else tokenizers[0].decode(item["input_ids"].tolist())}
     if table.kind.has_target_text and "labels" in item:
         found["target"] = tokenizers[-1].decode(item["labels"].tolist())
@@ -270,8 +277,8 @@ def _count_steps(
     given = None if batching == Batching() or has_no_step else batching
     padding = Padding(table_of(rows).longest if data.pad_to_max_length else 0)
     run = OrderSettings(given, size, ranks, accumulation, seed, drop_last=drop_last, padding=padding)
-    stages = first_epoch(rows, run)
-    steps = stages[-1].stop
+    (plan := Plan(table_of(rows), run)).require_fit()
+    steps, sizes = plan.steps, [len(own) / len(rows) for own, _ in plan.phases]
     settings = {
         "epochs": flags.num_train_epochs,
         "steps_per_epoch": steps,
@@ -281,30 +288,32 @@ def _count_steps(
         "max_tokens": batching.max_tokens,
         "tokens_per_step": batching.tokens_per_step,
         "drop_last": drop_last,
-        "padding": sum(_estimate_padding(each, data.pad_to_max_length) * len(each.rows) / len(rows) for each in stages),
+        "padding": sum(
+            _estimate_padding(rows, plan, at, data.pad_to_max_length) * size for at, size in enumerate(sizes)
+        ),
     }
-    phases = {"phases": list(map(_describe_phase, stages))} if len(stages) > 1 else {}
+    phases = {"phases": [_describe_phase(plan, at) for at in range(len(sizes))]} if len(sizes) > 1 else {}
     return {"steps": math.ceil(flags.num_train_epochs * steps), "run": settings, **phases}
 
 
-def _describe_phase(stage: Stage) -> page.Findings:
+def _describe_phase(plan: Plan, phase: int) -> page.Findings:
     """Return a phase's first step, counted from 1 as in the logs, and its tokens by source."""
-    table, tokens = table_of(stage.dataset), {}
+    table, (rows, order) = plan.table, plan.phases[phase]
     assert isinstance(table, MixTable)
-    for at, _, drawn in table.by_source(np.arange(stage.rows.start, stage.rows.stop)):
-        if len(drawn):
-            tokens[table.names[at]] = int(table_of(table.sources[at]).lengths(drawn).sum())
+    parts = table.by_part(np.arange(rows.start, rows.stop))
+    tokens = {table.part_names[at]: int(table.parts[at].lengths(own).sum()) for at, _, own in parts}
+    first = sum(each.steps for _, each in plan.phases[:phase])
     total = sum(tokens.values())
     sources = {name: {"tokens": own, "share": own / total} for name, own in tokens.items()}
-    return {"first_step": stage.first + 1, "steps": stage.steps, "tokens": total, "sources": sources}
+    return {"first_step": first + 1, "steps": order.steps, "tokens": total, "sources": sources}
 
 
-def _estimate_padding(stage: Stage, pad_to_max_length: bool) -> float:
+def _estimate_padding(rows: Rows, plan: Plan, phase: int, pad_to_max_length: bool) -> float:
     """Return the fraction of the positions in some random batches that is padding. A pair's target counts too."""
-    limits = [limit for limit, _ in _corpus_tables(stage.dataset)[0].document_lengths().values()]
+    limits = _corpus_tables(rows)[0].limits
     seen = tokens = positions = 0
-    for batch in filter(None, _random_batches(stage.order)):
-        items = stage.dataset.__getitems__([stage.rows[row] for row in batch])
+    for batch in filter(None, _random_batches(plan, phase)):
+        items = rows.__getitems__(batch)
         for key, limit in zip(("input_ids", "labels"), limits, strict=False):
             lengths = [len(item[key]) for item in items if key in item]
             tokens += sum(lengths)
@@ -315,16 +324,11 @@ def _estimate_padding(stage: Stage, pad_to_max_length: bool) -> float:
     return 1 - tokens / positions if positions else 0.0
 
 
-def _random_batches(order: DataOrder) -> Iterator[list[int]]:
-    """Yield the row numbers of a seeded sample of the first epoch's batches."""
-    if not order.count:
-        return
-    for index in permute(np.arange(min(order.count, _ENOUGH_BATCHES)), order.count, "padding").tolist():
-        if isinstance(order, TokenStepOrder):
-            batches = order.batches(0, index)  # they come sorted by cost
-            yield from (batches[at] for at in permute(np.arange(len(batches)), len(batches), "padding"))
-        else:
-            yield order.batch(0, index)
+def _random_batches(plan: Plan, phase: int) -> Iterator[list[int]]:
+    """Yield the row numbers of a seeded sample of a phase's batches."""
+    steps = plan.phases[phase][1].steps
+    for batches in plan.batches(0, phase, permute(np.arange(min(steps, _ENOUGH_BATCHES)), steps, "padding")):
+        yield from (batches[at].tolist() for at in permute(np.arange(len(batches)), len(batches), "padding"))
 
 
 def _unknown_tokens(rows: Rows) -> list[page.Findings]:
@@ -337,6 +341,10 @@ def _copies(copies: Copies) -> page.Findings:
     return copies._asdict() | {"example": copies.example and [place._asdict() for place in copies.example]}
 
 
+def _leak(leak: Leak) -> page.Findings:
+    return _copies(Copies(leak.documents, leak.share, leak.example)) | {"refused": leak.is_refused}
+
+
 def _warnings(rows: Rows, report: Report, found: page.Findings, data: DataArguments) -> Iterator[page.Findings]:
     """Yield each warning about a dataset. The sources of a config file are unlike, so each is judged alone."""
     is_training = "run" in found
@@ -344,11 +352,11 @@ def _warnings(rows: Rows, report: Report, found: page.Findings, data: DataArgume
         tables, own = _corpus_tables(source), report if source is rows else source.report
         is_strict = _too_long(data, name) == "error"
         warnings = (is_strict and list(_refused(tables))) or list(_dropped(tables[0], own))
-        if is_training or not table_of(source).is_split:  # a test split would repeat those about the training files
+        if is_training or not _is_split(source):  # a test split would repeat those about the training files
             warnings += _misread(tables, own)
         for each in warnings:
             yield each if name is None else each | {"source": name, "message": f"Source {name}: {each['message']}"}
-    has_own_files = is_training or not table_of(rows).is_split
+    has_own_files = is_training or not _is_split(rows)
     if has_own_files and found["unknown_tokens"] and (worst := found["unknown_tokens"][0])["share"] > MANY_UNKNOWN:
         whose = "one source's" if report.sources else "the"
         remedy = "Check that the tokenizer knows this language." + " The trainers refuse it." * (worst["share"] > 0.5)
@@ -360,7 +368,8 @@ def _warnings(rows: Rows, report: Report, found: page.Findings, data: DataArgume
         message = f"the tokens are in duplicate documents: {page.example(copies)}. Pass --deduplicate."
         yield _warning("duplicates", copies["share"], message)
     if "leaks" in found and (copies := found["leaks"])["documents"]:
-        message = f"the documents are also in training: {page.example(copies)}. Pass --deduplicate."
+        message = f"the tokens are also in training: {page.example(copies)}. Pass --deduplicate."
+        message += " The trainers refuse so many." * copies["refused"]
         yield _warning("leaks", copies["share"], message)
 
 
@@ -368,36 +377,36 @@ def _warning(kind: str, share: float, of_what: str) -> page.Findings:
     return {"kind": kind, "share": share, "message": f"{share:.1%} of {of_what}"}
 
 
-def _refused(tables: list[CorpusTable]) -> Iterator[page.Findings]:
+def _refused(tables: list[Source]) -> Iterator[page.Findings]:
     """Yield a warning for the records that would stop the run by their length."""
     for table in tables:
-        if isinstance(table, RecordTable) and (found := table.too_long_error()):
+        if isinstance(table, RecordSource) and (found := table.too_long_error()):
             yield {"kind": "too_long", "share": found[0], "message": f"The run would stop with this error: {found[1]}"}
 
 
-def _dropped(table: CorpusTable, report: Report) -> Iterator[page.Findings]:
+def _dropped(table: Source, report: Report) -> Iterator[page.Findings]:
     """Yield a warning if many tokens are in no row, apart from duplicates and those that a mix does not draw."""
-    harmless = (_NOT_DRAWN, "duplicates", OWN_WRAPPING)
+    harmless = (NOT_DRAWN, DUPLICATES, HELD_OUT, OWN_WRAPPING)
     dropped = {reason: tokens for reason, tokens in report.dropped.items() if reason not in harmless}
     if (share := sum(dropped.values()) / max(report.tokens, 1)) > _MUCH_DROPPED:
         reason = max(dropped, key=dropped.__getitem__)
         remedy = "Raise --block_size, or pass --chunking split."
-        remedy = remedy if isinstance(table, TextTable) else "Raise --max_length."
+        remedy = remedy if isinstance(table, TextSource) else "Raise --max_length."
         remedy = next((each for phrase, each in _REMEDIES.items() if phrase in reason), remedy)
-        if isinstance(table, PairTable):
+        if isinstance(table, PairSource):
             remedy = remedy.replace("Raise --max_length", "Raise --max_length or --max_target_length")
         which = reason if len(dropped) == 1 else f"most of all {reason}"
         yield _warning("dropped", share, f"the tokens are dropped ({which}). {remedy}")
 
 
-def _misread(tables: list[CorpusTable], report: Report) -> Iterator[page.Findings]:
+def _misread(tables: list[Source], report: Report) -> Iterator[page.Findings]:
     """Yield the warnings about skipped records and about files that are passed over."""
-    usable = [table.corpus.token_index.documents // table.entries_per_record for table in tables]
+    usable = [len(table.documents) for table in tables]
     if (share := report.records_skipped / (report.records_skipped + sum(usable))) > _MUCH_DROPPED:
         reason = max(report.skipped, key=report.skipped.__getitem__)
         yield _warning("skipped", share, f"the records are skipped ({reason}). Check the format and the columns.")
     for table in tables:
-        for folder, size, taken_size, largest in table.corpus.listing.passed_over:
+        for folder, size, taken_size, largest in table.documents.corpus.listing.passed_over:
             if size > taken_size:
                 cause = f"the bytes in {folder} are in files without a known data extension, such as {largest}"
                 remedy = f'To take them, give a pattern such as "{folder.rstrip("/")}/**/*{Path(largest).suffix}".'
@@ -411,8 +420,8 @@ def _badly_mixed(rows: Rows, report: Report, data: DataArguments) -> Iterator[pa
         ("weights", "total_tokens") if data.train_data_config else ("--train_data_weights", "--total_tokens")
     )
     has_size = not isinstance(table, MixTable) or any(phase.total_tokens for phase in table.phases)
-    if not has_size and (share := report.dropped.get(_NOT_DRAWN, 0) / report.tokens) > _MUCH_DROPPED:
-        yield _warning("dropped", share, f"the tokens are dropped ({_NOT_DRAWN}). Change {weights}, or set {total}.")
+    if not has_size and (share := report.dropped.get(NOT_DRAWN, 0) / report.tokens) > _MUCH_DROPPED:
+        yield _warning("dropped", share, f"the tokens are dropped ({NOT_DRAWN}). Change {weights}, or set {total}.")
     for name, source in report.sources.items():
         if (passes := source["passes"]) > 1:
             cause = f"the tokens of source {name} are repeats, since {passes:.3g} passes fill its share"

@@ -154,7 +154,8 @@ def _copies(findings: dict[str, Findings]) -> Facts:
         amount = f"{_counted(found['documents'], 'document')}, with {_percent(found['share'])} of the tokens"
         yield "in training", f"{amount}; {example(found)}"
     if (found := findings.get("eval", {}).get("leaks")) and found["documents"]:
-        amount = f"{_counted(found['documents'], 'document')} ({_percent(found['share'])}) also in training"
+        amount = f"{_counted(found['documents'], 'document')} also in training"
+        amount += f", with {_percent(found['share'])} of the tokens"
         yield "in evaluation", f"{amount}; {example(found)}"
 
 

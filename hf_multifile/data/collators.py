@@ -4,10 +4,10 @@ Padding is masked by position, so a pad id that equals EOS hides no label.
 """
 
 import copy
-from collections import UserList
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,56 +24,27 @@ from hf_multifile.tokens.tokenizer import Specials
 
 Item = dict[str, torch.Tensor]
 Items = list[Any]
-EndToEnd = tuple[dict[str, np.ndarray], list[int]]  # some rows' values for each key, and the rows' lengths
 _Column = tuple[Any, list[int]]  # some rows' values for one key, as one array or a tensor each, and their lengths
 
 
-class Joined(UserList, list):  # type: ignore[misc]
-    """Stands for rows that can be read end to end, and becomes a list of their dicts when anything looks into it.
+class Columns(dict[str, _Column]):
+    """Holds rows end to end, by key. Our collators also take them so, which spares a tensor for each row and key."""
 
-    Our collators read them that way, which spares a tensor for each row and key. UserList routes every method through
-    `data`, and `list` is a base only because the collators of transformers ask for one.
-    """
-
-    read: Callable[[list[Any]], EndToEnd] | None = None  # None once there are dicts, since a user may change those
-    places: list[Any]  # tells `read` where each row is
-
-    @classmethod
-    def of(cls, read: Callable[[list[Any]], EndToEnd], places: list[Any]) -> "Joined":
-        joined = cls.__new__(cls)
-        joined.read, joined.places = read, places
-        return joined
-
-    @cached_property
-    def data(self) -> list[Item]:  # type: ignore[override]
-        assert self.read
-        (columns, sizes), self.read = self.read(self.places), None
-        items: list[Item] = [{} for _ in sizes]
-        for key, column in columns.items():
-            for item, row in zip(items, torch.from_numpy(column).split_with_sizes(sizes), strict=True):
+    def as_items(self) -> Items:
+        items: list[Item] = [{} for _ in self["input_ids"][1]]
+        for key, (values, sizes) in self.items():
+            for item, row in zip(items, torch.from_numpy(values).split_with_sizes(sizes), strict=True):
                 item[key] = row
         return items
 
-    def __iter__(self) -> Iterator[Item]:
-        return iter(self.data)
-
-    def __ne__(self, other: object) -> bool:  # UserList leaves this one to `list`
-        return not self == other
-
-    def __copy__(self) -> Any:
-        return list(self.data)
-
-    def __reduce__(self) -> tuple:
-        return list, (self.data,)
-
-
-def interleaved(parts: Mapping[int, Any], sources: list[int]) -> Items:
-    """Merge lists of rows, so that row i is the next of `parts[sources[i]]`. If all are joined, so is the result."""
-    reads = {part.read if type(part) is Joined else None for part in parts.values()}
-    read = reads.pop() if len(reads) == 1 else None
-    unread = {at: iter(part.places if read else part) for at, part in parts.items()}
-    merged = [next(unread[at]) for at in sources]
-    return Joined.of(read, merged) if read else merged
+    def divided(self, counts: list[int]) -> list["Columns"]:
+        """Return the columns of so many rows at a time."""
+        parts, edges = [Columns() for _ in counts], [0, *itertools.accumulate(counts)]
+        for key, (values, sizes) in self.items():
+            starts = [0, *itertools.accumulate(sizes)]
+            for part, first, stop in zip(parts, edges, edges[1:], strict=False):
+                part[key] = values[starts[first] : starts[stop]], sizes[first:stop]
+        return parts
 
 
 class Padding(NamedTuple):
@@ -96,10 +67,11 @@ class Collator:
     pad_to_multiple_of: int | None = None
     pad_to_by_key: dict[str, int] = field(default_factory=dict)  # takes the place of `pad_to` for these keys
 
-    def __call__(self, items: Items) -> dict[str, Any]:
+    def __call__(self, items: Items | Columns) -> dict[str, Any]:
         columns = _columns(items, "input_ids", "labels")
         rows, sizes = columns["input_ids"]
-        if type(rows) is np.ndarray and min(sizes) == max(sizes) and not (self.pad_to or self.pad_to_multiple_of):
+        is_joined = type(rows) is np.ndarray and "labels" in columns and columns["labels"][1] == sizes
+        if is_joined and min(sizes) == max(sizes) and not (self.pad_to or self.pad_to_multiple_of):
             shape = len(sizes), sizes[0]  # these are full causal rows, the commonest batch, and need only a shape
             arrays = {"input_ids": rows.reshape(shape), "attention_mask": _ones(shape)}
             arrays["labels"] = columns["labels"][0].reshape(shape)
@@ -147,7 +119,7 @@ class MaskingCollator(Collator):
         if self.specials.mask is None:
             raise ValueError("mlm needs a tokenizer with a mask token. Add one with add_special_tokens().")
 
-    def __call__(self, items: Items, row_seeds: list[int] | None = None) -> dict[str, Any]:
+    def __call__(self, items: Items | Columns, row_seeds: list[int] | None = None) -> dict[str, Any]:
         """Pad and mask the rows. Unless the collator has a `seed`, `row_seeds` gives each row's mask its own."""
         batch, specials = super().__call__(items), self.specials
         ids, filled = batch["input_ids"].numpy(), batch["attention_mask"].numpy()
@@ -185,7 +157,7 @@ class PackedCollator(Collator):
 
     flatten: bool = False  # give one long row, as flash attention and the kernels of hybrid models need
 
-    def __call__(self, items: Items) -> dict[str, Any]:
+    def __call__(self, items: Items | Columns) -> dict[str, Any]:
         columns = _columns(items, "input_ids", "labels", "position_ids")
         if "position_ids" not in columns:
             raise ValueError("The model takes no position_ids, so packed documents would attend to each other.")
@@ -225,7 +197,7 @@ class PairCollator(Collator):
 
     shift: Callable[[torch.Tensor], torch.Tensor] | None = None
 
-    def __call__(self, items: Items) -> dict[str, Any]:
+    def __call__(self, items: Items | Columns) -> dict[str, Any]:
         batch = super().__call__(items)
         if self.shift and "labels" in batch:
             batch["decoder_input_ids"] = self.shift(batch["labels"])
@@ -260,6 +232,7 @@ CAUSAL_ROWS = RowKind("causal", CAUSAL)
 MASKED_ROWS = RowKind("mlm", MASKED, ("mlm_probability", "whole_word_mask", "seed"))
 PACKED_ROWS = RowKind("packed", CAUSAL, ("flatten",))
 PAIR_ROWS = RowKind("pairs", SEQ2SEQ, has_target_text=True)
+KINDS = {kind.name: kind for kind in (CAUSAL_ROWS, MASKED_ROWS, PACKED_ROWS, PAIR_ROWS)}
 
 
 def make_collator(
@@ -353,11 +326,10 @@ def _ones(shape: tuple[int, ...]) -> np.ndarray:
     return ones
 
 
-def _columns(items: Items, *keys: str) -> dict[str, _Column]:
+def _columns(items: Items | Columns, *keys: str) -> dict[str, _Column]:
     """Return the rows' values for those of the keys that they have."""
-    if type(items) is Joined and items.read:
-        arrays, sizes = items.read(items.places)
-        return {key: (arrays[key], sizes) for key in keys if key in arrays}
+    if isinstance(items, Columns):
+        return {key: items[key] for key in keys if key in items}
     columns = {}
     for key in filter(items[0].__contains__, keys):
         rows = [item[key] for item in items]

@@ -11,13 +11,15 @@ from hf_multifile.cache.folder import cache_root
 from hf_multifile.cache.sample import Take
 from hf_multifile.cache.tokenize import ChatPieceBuilder, PieceBuilder
 from hf_multifile.chat.columns import conversation_shape
+from hf_multifile.chat.probing import answer_header
 from hf_multifile.chat.template import ChatTemplate
 from hf_multifile.checks import require, strict
 from hf_multifile.data.collators import CAUSAL_ROWS, MASKED_ROWS, PACKED_ROWS, PAIR_ROWS
-from hf_multifile.data.record_rows import ChatTable, PairTable
+from hf_multifile.data.documents import Conversations, Pairs, Texts
+from hf_multifile.data.record_rows import ChatSource, PairSource
 from hf_multifile.data.rows import Rows
 from hf_multifile.data.stream import RowStream
-from hf_multifile.data.text_rows import CHUNKINGS, TextTable
+from hf_multifile.data.text_rows import TextSource
 from hf_multifile.options import (
     CacheOptions,
     ChatOptions,
@@ -93,7 +95,7 @@ class MultiFileDataset(Rows):
         overwrite_cache: bool = False,
         num_proc: int | None = None,
     ) -> None:
-        sample_by = sample_by or CHUNKINGS[chunking].sample_by
+        sample_by = sample_by or ("document" if chunking in ("concat", "pack") else "line")
         rows, reading = options_from(RowOptions, locals()), options_from(ReadOptions, locals())
         cache = options_from(CacheOptions, locals())
         require(block_size > overlap, "block_size", f"more than overlap ({overlap})", block_size)
@@ -104,7 +106,8 @@ class MultiFileDataset(Rows):
         files = list_files(data_files, None, reading, cache_root(cache.token_cache_dir))
         corpus = Corpus(files, tokenizers, part_reader, cache, PieceBuilder, take)
         unmasked = PACKED_ROWS if rows.chunking == "pack" else CAUSAL_ROWS
-        super().__init__(TextTable(corpus, MASKED_ROWS if rows.mlm else unmasked, block_size, rows))
+        documents = Texts(corpus, rows.mlm, rows.add_eos)
+        super().__init__(TextSource(documents, MASKED_ROWS if rows.mlm else unmasked, (block_size,), rows))
         self.block_size = block_size
         if rows.add_eos and not rows.mlm and tokenizers[0].eos_token_id is None and not corpus.input_specials.suffix:
             raise ValueError(
@@ -113,9 +116,9 @@ class MultiFileDataset(Rows):
             )
 
     @strict
-    def stream(self, min_pool_size: int = 10_000, pool_size: int = 100_000, seed: int | None = 0) -> RowStream:
-        """Return the rows as an endless shuffled stream that starts once `min_pool_size` of them are tokenized."""
-        return RowStream(self, min_pool_size, pool_size, seed)
+    def stream(self, min_pool_size: int = 10_000, *, seed: int | None = 0) -> RowStream:
+        """Return the rows as an endless shuffled stream that starts on a sample of at least `min_pool_size` of them."""
+        return RowStream(self, min_pool_size, seed)
 
 
 @describes(PairOptions, ReadOptions, CacheOptions)
@@ -181,7 +184,7 @@ class MultiFilePairDataset(Rows):
         files = list_files(data_files, target_files, reading, cache_root(cache.token_cache_dir))
         part_reader = PartReader(reading, RecordShape(list(pairs.columns or ()) or None, is_pair=True))
         corpus = Corpus(files, tokenizers, part_reader, cache, partial(PieceBuilder, prefix=pairs.source_prefix))
-        super().__init__(PairTable(corpus, PAIR_ROWS, limits, pairs))
+        super().__init__(PairSource(Pairs(corpus, pairs.source_prefix), PAIR_ROWS, limits, pairs))
         self.max_length, self.max_target_length = limits
         if language := languages_of(source).get("src_lang"):  # such a tokenizer takes English for one that is not set
             own = languages_of(tokenizers[1])
@@ -248,5 +251,6 @@ class MultiFileChatDataset(Rows):
         files = list_files(data_files, None, reading, cache_root(cache.token_cache_dir))
         corpus = Corpus(files, [tokenizer], PartReader(reading, conversation_shape(chat.columns)), cache, new_builder)
         kind = PACKED_ROWS if chat.chunking == "pack" else CAUSAL_ROWS
-        super().__init__(ChatTable(corpus, kind, max_length, chat, template))
+        header = None if train_on == "assistant" else answer_header(tokenizer, template)
+        super().__init__(ChatSource(Conversations(corpus, header), kind, max_length, chat, template))
         self.max_length = max_length

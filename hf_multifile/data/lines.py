@@ -9,6 +9,7 @@ import numpy as np
 
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.index import Location
+from hf_multifile.data.documents import Documents
 from hf_multifile.errors import printable
 
 logger = logging.getLogger(__name__)
@@ -19,24 +20,24 @@ _STRIDE = 1 << 14  # tokens between the places of an entry whose lines are remem
 class Portion(NamedTuple):
     """Describes the part of one document that lies in one row."""
 
-    corpus: Corpus
-    entry: int  # in which the portion starts
-    offset: int  # the entry's tokens before the portion
+    documents: Documents
+    number: int
+    offset: int  # the document's own tokens before the portion
     length: int  # the positions that it takes in the row, with special tokens; for a pair, in its labels
     source: str | None = None  # its name in a mix
-    entries_per_record: int = 1
 
     def locate(self, precise: bool = False) -> Location:
         """Return where the document starts, or with `precise` where the portion does."""
-        corpus = self.corpus
+        documents, corpus = self.documents, self.documents.corpus
         if not precise:
-            return corpus.token_index.locate(self.entry)
+            return documents.place(self.number)
         if not corpus.tokenizers:
             raise ValueError("A copy that was pickled has no tokenizer. Ask the original dataset for precise lines.")
-        finder = _FINDERS.get(corpus) or _LineFinder(corpus, self.entries_per_record)
-        if corpus.complete:
-            _FINDERS[corpus] = finder
-        return finder.locate(self.entry, self.offset)
+        if corpus not in _FINDERS:
+            _FINDERS[corpus] = _LineFinder(corpus, documents.entries)
+        is_past_the_end = self.offset > 0 and self.offset == documents.table["size"][self.number]
+        entry, offset = documents.entry_at(self.number, self.offset - is_past_the_end)
+        return _FINDERS[corpus].locate(entry, offset + is_past_the_end)
 
 
 class _LineFinder:

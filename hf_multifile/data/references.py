@@ -21,8 +21,8 @@ def read_references(dataset: Rows) -> list[str]:
     table = table_of(dataset).for_evaluation()
     wanted: dict[tuple[Corpus, int], dict[tuple[Location, int], list[int]]] = defaultdict(lambda: defaultdict(list))
     for row in range(table.size):
-        ((corpus, entry, *_),) = table.portions(row)
-        index = corpus.token_index
+        ((documents, number, *_),) = table.portions(row)
+        corpus, index, entry = documents.corpus, documents.index, documents.entries * number
         wanted[corpus, index.origin(entry).file][index.locate(entry), _earlier_on_its_line(index, entry)].append(row)
     references: dict[int, str] = {}
     for (corpus, file), rows in wanted.items():

@@ -5,11 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
-from hf_multifile.cache.index import TokenIndex
-from hf_multifile.data.document_hashes import DocumentMask
 from hf_multifile.errors import printable
 
 FileCounts = dict[str, list[int]]  # documents and tokens, by file
@@ -54,7 +51,7 @@ class Report:
     def by_file(self) -> pa.Table:
         """Count the `documents` and `tokens` of each `file`, before they are made into rows. This runs on demand."""
         rows = [
-            {"file": name.encode(errors="backslashreplace").decode(), "documents": documents, "tokens": tokens}
+            {"file": as_utf8(name), "documents": documents, "tokens": tokens}
             for corpus in self.count_files()
             for name, (documents, tokens) in corpus.items()
         ]
@@ -96,22 +93,6 @@ class Report:
         return "\n".join(f"{label} {text.rjust(47 - len(label))}".rstrip() for label, text in cells)
 
 
-def count_by_file(token_index: TokenIndex, mask: DocumentMask | None, width: int, only_first: bool) -> FileCounts:
-    """Count each file's documents and tokens. A record has `width` entries, of which perhaps `only_first` is text."""
-    origins = token_index.whole.origins
-    ends = np.cumsum([origin.entries for origin in origins])
-    sums = np.zeros((2, len(origins)), np.int64)
-    for index, run in enumerate(token_index.runs):
-        entries = token_index.run_starts[index] + np.arange(run.entries)
-        owners, is_first = ends.searchsorted(entries, "right"), entries % width == 0
-        kept = mask.of_run(token_index, index) if mask else np.ones(run.entries, bool)
-        np.add.at(sums[0], owners, (kept & is_first & (not run.continued)).astype(np.int64))
-        np.add.at(
-            sums[1], owners, token_index.sizes(run, token_index.open(run)) * (kept & is_first if only_first else kept)
-        )
-    counts: FileCounts = {}
-    for origin, (documents, tokens) in zip(origins, sums.T.tolist(), strict=True):
-        total = counts.setdefault(token_index.name(origin.file, origin.member), [0, 0])
-        total[0] += documents
-        total[1] += tokens
-    return counts
+def as_utf8(name: str) -> str:
+    """Escape the bytes of a file's name that are no UTF-8, which Arrow refuses."""
+    return name.encode(errors="backslashreplace").decode()

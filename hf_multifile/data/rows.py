@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import datasets
 import numpy as np
@@ -15,13 +15,17 @@ import torch
 
 from hf_multifile.cache.index import Location
 from hf_multifile.checks import require, strict
+from hf_multifile.data.arrays import Recomputable
 from hf_multifile.data.collators import Item, Items
-from hf_multifile.data.document_hashes import DocumentSplit
+from hf_multifile.data.counting import report_of
 from hf_multifile.data.duplicates import deduplicate
 from hf_multifile.data.report import Report
-from hf_multifile.data.split import Indices, RowSplit, Selection, Selector
-from hf_multifile.data.table import Recomputable, RowTable
+from hf_multifile.data.selection import Indices, as_source, unselected
+from hf_multifile.data.source import Source
+from hf_multifile.data.splits import split
+from hf_multifile.data.table import Table
 from hf_multifile.options import CollatorOptions, SplitBy, describes, options_from
+from hf_multifile.tokens.encoder import sharing_engines
 
 T = TypeVar("T", bound="Rows")
 # Control characters but for line ends and tabs, those that reorder text, and the marks of `show`.
@@ -50,7 +54,7 @@ class Rows(Recomputable, Advising, torch.utils.data.Dataset):
     The first `len()`, item or `prepare()` tokenizes what the cache lacks. It holds no token, so it pickles small.
     """
 
-    def __init__(self, table: RowTable) -> None:
+    def __init__(self, table: Table) -> None:
         self._row_table = table
 
     def __len__(self) -> int:
@@ -64,7 +68,7 @@ class Rows(Recomputable, Advising, torch.utils.data.Dataset):
                 f"A dataset's index is one row's number, not {row!r:.80}. Use dataset.select(indices) for several "
                 "rows, [item[key] for item in dataset] for a column, and train_test_split(0.1) for splits."
             ) from None
-        (item,) = self._row_table.items([self._row_table.checked(row)])
+        (item,) = self._read([self._row_table.checked(row)])
         return item
 
     def __getitems__(self, rows: list[int]) -> list[Item]:
@@ -73,9 +77,13 @@ class Rows(Recomputable, Advising, torch.utils.data.Dataset):
             return [self[row] for row in rows]
         table, rows = self._row_table, list(map(operator.index, rows))
         if not rows or min(rows) < 0:
-            return table.items(list(map(table.checked, rows)))
+            return self._read(list(map(table.checked, rows)))
         table.checked(max(rows))  # the others are in range if this one is
-        return table.items(rows)
+        return self._read(rows)
+
+    def _read(self, rows: list[int]) -> Items:
+        """A class that changes the items is itself the shell through which a source passes them."""
+        return self._row_table.items(np.array(rows, np.int64), through_shells=not _changes_items(self))
 
     def __iter__(self) -> Iterator[Item]:
         return (self[row] for row in range(len(self)))
@@ -86,27 +94,28 @@ class Rows(Recomputable, Advising, torch.utils.data.Dataset):
     @property
     def files(self) -> list[str]:
         """List the matched files, in order."""
-        return [file.label for corpus in self._row_table.corpora for file in corpus.listing.files]
+        return [file.label for source in self._row_table.sources for file in source.documents.corpus.listing.files]
 
     @cached_property
     def lengths(self) -> np.ndarray:
         """Return the length of every row, without reading a token. For a pair it is the longer of input and target."""
-        return self._row_table.lengths(None).astype(np.int64, copy=False)
+        return self._row_table.all_lengths().astype(np.int64)
 
     @property
     def report(self) -> Report:
         """Report what became of every token. The report prints as a table."""
-        return self._row_table.report()
+        return report_of(self._row_table)
 
     @property
     def fingerprint(self) -> str:
         """Return a hash that changes when the rows do. Paths, formats, codecs and engines play no part."""
-        return self._row_table.fingerprint()
+        return self._row_table.fingerprint
 
     def prepare(self, executor: Executor | None = None) -> Report:
         """Tokenize now whatever the cache lacks, here or on `executor`, whose workers must share the cache folder."""
-        for corpus in self._row_table.corpora:
-            corpus.finish(executor)
+        with sharing_engines():
+            for corpus in self._row_table.corpora:
+                corpus.finish(executor)
         return self.report
 
     def locate(self, row: int, *, precise: bool = False) -> list[Location]:
@@ -129,9 +138,9 @@ class Rows(Recomputable, Advising, torch.utils.data.Dataset):
         if not self._row_table.kind.has_target_text:
             texts = map(shown, decode_by_scoring(item, tokenizers[0]))
             return "".join(f"⟦{text}⟧" if nth % 2 else text for nth, text in enumerate(texts))
-        text = shown(_decode(tokenizers[0], np.asarray(item["input_ids"]).tolist()))
+        text = shown(decode(tokenizers[0], np.asarray(item["input_ids"]).tolist()))
         labels = [label for label in np.asarray(item.get("labels", [])).tolist() if label != -100]
-        return f"{text}\n⟦{shown(_decode(tokenizers[-1], labels))}⟧" if labels else text
+        return f"{text}\n⟦{shown(decode(tokenizers[-1], labels))}⟧" if labels else text
 
     @describes(CollatorOptions)
     @strict
@@ -150,29 +159,24 @@ class Rows(Recomputable, Advising, torch.utils.data.Dataset):
 
         Args:
         """
-        return self._row_table.collator(options_from(CollatorOptions, locals()))
+        return self._row_table.sources[0].collator(options_from(CollatorOptions, locals()))
 
     @strict
-    def train_test_split(self: T, test_size: float, seed: int = 0, by: SplitBy = "row") -> dict[str, T]:
-        """Split into two datasets with no place in the corpus in common. `test_size` is a fraction or a number of rows.
+    def train_test_split(self: T, test_size: float, seed: int = 0, by: SplitBy | None = None) -> dict[str, T]:
+        """Split into two datasets that share no text. `test_size` is a fraction or a number of rows, met approximately.
 
-        With `by="document"` a hash of each document's ids picks its split, and rows are made afterwards. So its copies
-        go with it, and adding files moves none. `test_size` is then a fraction, which is met approximately.
-        `by="prompt"` does the same, but keeps all conversations with the same first prompt together.
+        It holds out conversations by their first prompt, pairs by their input, and text by document, or a long text by
+        section. Copies stay together, also across the sources of a mix. Rows are made afterwards.
+        `by="document"` and `by="prompt"` divide nothing, and let a hash of each document or first prompt pick its side.
+        `by="row"` holds out random rows, whose documents and copies may be trained on.
         """
-        if by != "row":
-            require(0 < test_size < 1, "test_size", f'a fraction between 0 and 1 with by="{by}"', test_size)
-            splits = [DocumentSplit(name, test_size, seed, by) for name in ("train", "test")]
-            tables = {split.name: self._row_table.split_by_document(split) for split in splits}
-            if all(corpus.complete for corpus in self._row_table.corpora):
-                _ = tables["test"].size  # an empty split is refused now, if that tokenizes nothing
-            return {name: with_table(self, table) for name, table in tables.items()}
-        whole = test_size >= 1 and test_size.is_integer()
-        require(0 < test_size < 1 or whole, "test_size", "a fraction between 0 and 1, or a number of rows", test_size)
-        return {name: select_rows(self, RowSplit(name, test_size, seed)) for name in ("train", "test")}
+        train, test = split(self._row_table, test_size, seed, by)
+        if by in ("document", "prompt") and test.is_complete:
+            _ = test.size  # an empty split is refused now, if that tokenizes nothing
+        return {"train": with_table(self, train), "test": with_table(self, test)}
 
     def deduplicate(self: T, against: "Rows | Sequence[Rows] | None" = None) -> T:
-        """Return a dataset that keeps the first of each set of equal documents, and none that `against` holds.
+        """Return a dataset that keeps the first of each set of equal documents, and nothing that `against` holds.
 
         Equal means the same ids: of both texts for a pair, and with the same labels for a conversation. Rows are made
         afterwards. In a mix it acts across the sources, and the earlier source keeps the document.
@@ -181,17 +185,42 @@ class Rows(Recomputable, Advising, torch.utils.data.Dataset):
 
     def select(self: T, indices: Iterable[int]) -> T:
         """Return a dataset of these rows, in this order. It is of this class, and has this dataset's attributes."""
-        selection = select_rows(self, Indices(indices))
-        if all(corpus.complete for corpus in self._row_table.corpora):
-            len(selection)  # a row out of range is refused now, if that tokenizes nothing
-        return selection
+        selection = Indices(self._row_table, indices)
+        if selection.is_complete:
+            _ = selection.size  # a row out of range is refused now, if that tokenizes nothing
+        return with_table(self, selection)
 
 
-def table_of(dataset: Rows) -> RowTable:
+class _Shell(NamedTuple):
+    """Serves a source through a dataset whose class changes the items or their lengths."""
+
+    dataset: Rows
+
+    def items(self, source: Source, rows: np.ndarray) -> Items:
+        shell = with_table(self.dataset, source)
+        return shell.__getitems__(rows.tolist()) if _changes_items(shell) else source.read(rows).as_items()
+
+    def lengths(self, source: Source) -> np.ndarray | None:
+        if type(self.dataset).lengths is Rows.lengths:
+            return None
+        return np.asarray(with_table(self.dataset, source.changed(shell=None)).lengths)
+
+
+def table_of(dataset: Rows) -> Table:
     return dataset._row_table
 
 
-def tables_against(against: Any) -> list[RowTable]:
+def served_table(dataset: Rows) -> Table:
+    """Return the dataset's table, whose sources pass their rows through the dataset's class if that changes them."""
+    table = table_of(dataset)
+    if not _changes_items(dataset) and type(dataset).lengths is Rows.lengths:
+        return table
+    if len(table.sources) == 1:  # so the class sees the row numbers that it knows
+        return as_source(table).changed(shell=_Shell(dataset))
+    return unselected(table).with_sources(each.changed(shell=_Shell(dataset)) for each in unselected(table).sources)
+
+
+def tables_against(against: Any) -> list[Table]:
     """Return the tables of `against`, which is None, a dataset or a list of them."""
     listed = [] if against is None else against if isinstance(against, list | tuple) else [against]
     for each in listed:
@@ -207,27 +236,27 @@ def fetch(dataset: Any, rows: list[int]) -> Items:
 def narrow_lengths(dataset: Rows) -> np.ndarray:
     """Return the values of `dataset.lengths`, without making that array of eight bytes a row."""
     is_ours = "lengths" not in vars(dataset) and type(dataset).lengths is Rows.lengths
-    return table_of(dataset).lengths(None) if is_ours else np.asarray(dataset.lengths)
+    return table_of(dataset).all_lengths() if is_ours else np.asarray(dataset.lengths)
 
 
 def is_customized(dataset: Rows) -> bool:
     """Tell whether a subclass changes the rows, so that neither their kind nor the fingerprint says what they hold."""
-    return type(dataset).__getitem__ is not Rows.__getitem__ or table_of(dataset).is_customized
+    shells = (source.shell for source in table_of(dataset).sources)
+    return _changes_items(dataset) or any(isinstance(each, _Shell) and _changes_items(each.dataset) for each in shells)
 
 
-def with_table(dataset: T, table: RowTable) -> T:
+def _changes_items(dataset: Rows) -> bool:
+    kind = type(dataset)
+    return kind.__getitem__ is not Rows.__getitem__ or kind.__getitems__ is not Rows.__getitems__
+
+
+def with_table(dataset: T, table: Table) -> T:
     """Return a copy of the dataset, with its class and attributes, that serves the rows of `table`."""
     if table is dataset._row_table:
         return dataset
     other = copy.copy(dataset)
     other._row_table = table
     return other
-
-
-def select_rows(dataset: T, selector: Selector) -> T:
-    if table_of(dataset).has_phases:
-        raise ValueError("Rows cannot be selected from a mix with phases. Split first, and call then() afterwards.")
-    return with_table(dataset, Selection(table_of(dataset), selector))
 
 
 def decode_by_scoring(item: Mapping[str, Any], tokenizer: Any) -> list[str]:
@@ -238,8 +267,8 @@ def decode_by_scoring(item: Mapping[str, Any], tokenizer: Any) -> list[str]:
     bounds, texts = [0, 0, *changes, len(ids), len(ids)], []
     # A token's text may depend on its neighbours, so each range is decoded with the ranges before and after it.
     for first, start, stop, end in zip(bounds, bounds[1:], bounds[2:], bounds[3:], strict=False):
-        text = _decode(tokenizer, ids[first:end])
-        left, right = (len(os.path.commonprefix([_decode(tokenizer, ids[first:at]), text])) for at in (start, stop))
+        text = decode(tokenizer, ids[first:end])
+        left, right = (len(os.path.commonprefix([decode(tokenizer, ids[first:at]), text])) for at in (start, stop))
         texts.append(text[left:right])
     return texts
 
@@ -249,5 +278,5 @@ def shown(text: str) -> str:
     return _MISLEADING.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def _decode(tokenizer: Any, ids: list[int]) -> str:
+def decode(tokenizer: Any, ids: list[int]) -> str:
     return tokenizer.decode(ids, clean_up_tokenization_spaces=False)

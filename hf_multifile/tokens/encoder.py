@@ -13,7 +13,7 @@ import logging
 import re
 import threading
 import unicodedata
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from concurrent.futures import CancelledError
 
 import numpy as np
@@ -38,6 +38,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 # Cuts are tried after a letter or digit, before white space or CJK punctuation. They decide the keys of a file's parts.
 _USUAL_CUTS = re.compile(r"(?<=[^\W_])(?:[ \t\n，。、；：！？]|\r\n)")
 
+_shared: list[dict[str, Engine]] = []  # by the tokenizer's fingerprint, for each `sharing_engines` that is open
+
 
 class NoSafeCut(Exception):
     """Reports texts that go on too long without a safe cut. Its argument maps their indices to where that begins."""
@@ -55,7 +57,7 @@ class Encoder:
     def engine(self) -> Engine:
         """Return the engine. It is loaded on first use, since that takes longer than tokenizing a piece."""
         with self._loading:
-            self._engine = self._engine or choose_engine(self._fallback)
+            self._engine = self._engine or _shared_engine(self._fallback)
             return self._engine
 
     @functools.cached_property
@@ -200,6 +202,27 @@ class Encoder:
     def _vocabulary(self) -> frozenset[str]:
         with self._fallback.lock:
             return frozenset(self._fallback.spec.tokenizer.get_vocab())
+
+
+@contextlib.contextmanager
+def sharing_engines() -> Iterator[None]:
+    """Load each tokenizer's engine only once in this block, in which corpora are tokenized one after the other."""
+    _shared.append(_shared[-1] if _shared else {})
+    try:
+        yield
+    finally:
+        _shared.pop()
+
+
+def _shared_engine(fallback: TokenizerEngine) -> Engine:
+    if not (_shared and fallback.spec.is_fast):
+        return choose_engine(fallback)
+    engines = _shared[-1]
+    with fallback.lock:
+        key = fallback.spec.fingerprint()
+    if key not in engines:
+        engines[key] = choose_engine(fallback)
+    return fallback if isinstance(engines[key], TokenizerEngine) else engines[key].falling_back_on(fallback)
 
 
 def choose_engine(fallback: TokenizerEngine) -> Engine:

@@ -1,6 +1,7 @@
 """Defines an engine, which is a faster way to a tokenizer's ids, and the ragged arrays in which it returns them."""
 
 import abc
+import copy
 import itertools
 import threading
 from collections.abc import Sequence
@@ -23,6 +24,12 @@ class Engine(abc.ABC):
     @abc.abstractmethod
     def encode(self, texts: list[str]) -> Ragged:
         """Return each text's ids, without special tokens. Raise ValueError to leave these texts to the tokenizer."""
+
+    def falling_back_on(self, fallback: "TokenizerEngine") -> "Engine":
+        """Return a copy that leaves hard texts to another, equal tokenizer."""
+        other = copy.copy(self)
+        vars(other)["_fallback"] = fallback
+        return other
 
 
 class TokenizerEngine(Engine):

@@ -32,6 +32,8 @@ def run_step(batches: list[Any], run_batch: RunBatch, accelerator: Any, model: A
         accelerator.gradient_state.plugin_kwargs.get("sync_each_batch")
         or accelerator.distributed_type == DistributedType.DEEPSPEED
     )
+    if len(batches) == 1:
+        return run_batch(batches[0])
     losses = []
     for batch in batches[:-1]:
         with _accumulating(accelerator), contextlib.nullcontext() if always_syncs else accelerator.no_sync(model):

@@ -10,8 +10,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from hf_multifile.data.collators import PACKED_ROWS
-from hf_multifile.data.record_rows import ChatTable
-from hf_multifile.training.saving import tables_in
+from hf_multifile.data.record_rows import ChatSource
+from hf_multifile.training.saving import sources_in
 
 _ONE_IN_A_ROW = 'predict_with_generate needs one conversation in each row. Leave out chunking="pack".'
 _ALL_SCORED = (
@@ -28,11 +28,11 @@ def holds_its_answers(batch: Any, dataset: Any, model: Any) -> bool:
         return False
     if not ((labels == ids) | (labels == -100)).all():
         return False
-    tables = tables_in(dataset)
-    if any(table.kind == PACKED_ROWS for table in tables) or "attention_mask" not in batch:
+    sources = sources_in(dataset)
+    if any(source.kind == PACKED_ROWS for source in sources) or "attention_mask" not in batch:
         raise ValueError(_ONE_IN_A_ROW)
-    if tables:
-        has_prompts = all(isinstance(table, ChatTable) and table.options.train_on != "all" for table in tables)
+    if sources:
+        has_prompts = all(isinstance(source, ChatSource) and source.options.train_on != "all" for source in sources)
     else:
         has_prompts = bool((((labels == -100) & (batch["attention_mask"] == 1)).sum(dim=1) > 1).any())
     if not has_prompts:

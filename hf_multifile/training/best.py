@@ -44,7 +44,7 @@ def forget_best(args: Any, state: Any) -> None:
 def _content(dataset: Any) -> Any:
     """Return what tells one dataset from another. A class of the user's may have random items, so its size must do."""
     if isinstance(dataset, Rows):
-        return table_of(dataset).for_evaluation().fingerprint()
+        return table_of(dataset).for_evaluation().fingerprint
     if isinstance(dataset, datasets.Dataset):  # its own fingerprint may be random
         return digest([digest(batch.to_pydict()) for batch in dataset.with_format("arrow").iter(1000)])
     return len(dataset) if has_length(dataset) else None

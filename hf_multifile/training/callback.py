@@ -19,16 +19,28 @@ from hf_multifile.compat import (
     wrapped,
 )
 from hf_multifile.data.rows import Rows, table_of
-from hf_multifile.data.stream import RowStream, StreamReader
-from hf_multifile.training import best, checkpoints
-from hf_multifile.training.changes import Change, DataHistory
-from hf_multifile.training.checks import check_training, is_ours, warn
-from hf_multifile.training.data_checks import check_data
+from hf_multifile.data.stream import RowStream
+from hf_multifile.training import best, checkpoints, migrate
+from hf_multifile.training.checkpoints import STATE_KEY
+from hf_multifile.training.checks import check_training, is_ours, rows_of, warn
+from hf_multifile.training.data_checks import check_data, check_unseen
+from hf_multifile.training.facts import (
+    OTHER_ROWS,
+    STATE_VERSION,
+    check_ranks,
+    has_same_rows,
+    refuse,
+    stock_order_facts,
+    stored_facts,
+)
 from hf_multifile.training.lr_schedule import Schedule, peak_rates
-from hf_multifile.training.order import UNKNOWN_STEPS, Facts, StreamOrder, count_training_steps, steps_per_epoch
-from hf_multifile.training.resume import ResumeCheck, check_ranks, order_facts
+from hf_multifile.training.order import UNKNOWN_STEPS, Facts, count_training_steps, steps_per_epoch
+from hf_multifile.training.resume import Change, facts_of
+from hf_multifile.training.run import Run
 from hf_multifile.training.saving import require_stop, set_up_for_inference
-from hf_multifile.training.stages import Stages
+from hf_multifile.training.settings import differences
+
+_OVERRIDE_EARLIER = "To override max_steps, pass ExactStepsCallback to the Trainer's constructor."
 
 
 class ExactStepsCallback(TrainerCallback):
@@ -53,12 +65,14 @@ class ExactStepsCallback(TrainerCallback):
     def _reset(self) -> None:
         """Forget the last `train()`, so that its optimizer and its data can be freed."""
         self._schedule = Schedule(None)
-        self._resume: ResumeCheck | None = None
-        self._stream: StreamReader | None = None  # it is set if the Trainer sees one endless epoch
-        self._batches: int | None = None  # in an epoch, on one rank; for a stream, None until tokenizing ends
+        self._stored: Facts = {}  # those of the checkpoint
+        self._facts: Facts = {}  # for the next checkpoints
+        self._run: Run | None = None  # of our trainers
+        self._announces_epochs = False  # since the Trainer sees epochs that are longer than the run
+        self._stream: RowStream | None = None
+        self._batches: int | None = None  # in an epoch, on one rank, if the Trainer's count decides
         self._deadline = math.inf  # the step by which a stream's size has to be known
-        self._is_stream_finished = False
-        self._stages: Stages | None = None  # they are set if the epochs are unequal, or have several stages
+        self._awaits_size = False  # of a stream
         self._step_rows = 0.0
         self._kept_warmup: int | None = None  # the warm-up's steps, which a change of the data does not move
         self._doubts_best = False  # whether the checkpoint does not say what its best metric was measured on
@@ -88,77 +102,74 @@ class ExactStepsCallback(TrainerCallback):
 
         loader = kwargs["train_dataloader"]
         dataset = next(filter(is_ours, wrapped(loader, "dataset")), None)
-        order = getattr(getattr(loader, "batch_sampler", None), "order", None)
         self._batch_rows = getattr(loader, "total_batch_size", None) or args.train_batch_size * args.world_size
-        facts = order_facts(loader, dataset, self._batch_rows * args.gradient_accumulation_steps, args)
-        if isinstance(order, StreamOrder):
-            self._stream = order.reader
-        elif isinstance(dataset, RowStream) and not has_length(loader):  # a wrapper may have given it an end
-            self._stream = StreamReader(dataset)
-        rows = dataset if isinstance(dataset, Rows) else None
-        check_training(self._stream.stream if self._stream else rows, getattr(loader, "collate_fn", None), args)
+        run, change = getattr(loader, "run", None), getattr(loader, "change", None)
+        self._run = run
+        if isinstance(dataset, RowStream) and has_length(loader):  # a wrapper has given it an end
+            self._stream, rows = None, None
+        else:
+            self._stream, rows = dataset if isinstance(dataset, RowStream) else None, rows_of(dataset)
+        check_training(self._stream or rows, getattr(loader, "collate_fn", None), args)
 
-        history: DataHistory | None = getattr(loader, "history", None)
-        change, may_differ, advice = (history.change, history.may_differ, history.advice) if history else (None, (), "")
-        self._resume = ResumeCheck(args, state, may_differ, advice)
-        self._keep_warmup(args, self._resume, change)
+        self._stored, self._facts = (
+            stored_facts(state.stateful_callbacks),
+            {"version": STATE_VERSION, "ranks": args.world_size},
+        )
+        state.stateful_callbacks[STATE_KEY] = self._facts
+        self._keep_warmup(args, change)
         old_rate = schedule.rate
-        self._take_new_rate(args, state, self._resume)
+        self._take_new_rate(args, state)
         if state.global_step and schedule.functions:
             schedule.refresh()  # the optimizer has loaded a rate of the old total
-        if self._stream:
-            self._resume.check_stream(self._stream, facts)
-            self._begin_stream(args, state, self._stream)
+        if run:
+            self._begin_run(args, state, run)
         else:
-            self._resume.check_dataset(rows, facts)
-            if history and (change or not history.stages.is_plain):
-                self._begin_stages(args, state, history.stages)
-            else:
-                self._begin_epochs(args, state, loader)
-            if rows is not None and table_of(rows).has_phases:
-                self._check_phases(args, state, rows, facts)
-        if history:
-            begun = history.stages.phase_after(state.global_step) + 1
-            self._resume.save(history.facts() | {"warmup": schedule.warmup, "phases_begun": begun})
+            self._begin_stock_run(args, state, loader, dataset, rows)
+        self._facts["warmup"] = schedule.warmup
         if change:
             warn(args, _describe(change, state, old_rate, schedule.rate))
         if args.ignore_data_skip and state.global_step >= state.max_steps:
-            _refuse_too_few_steps(state, rows, self._resume.stored)
+            _refuse_too_few_steps(state, rows, self._stored)
         evaluation = getattr(trainer, "eval_dataset", None)
-        check_data(dataset, evaluation, args)
+        check_data(dataset, evaluation, args, run.samples[-1:] if run and run.is_sampling else None)
+        self._check_unseen(args, rows)
         require_stop(dataset, kwargs["model"])
         set_up_for_inference(dataset, kwargs["model"], kwargs.get("processing_class"))
-        self._check_best(args, state, self._resume, evaluation)
+        self._check_best(args, state, evaluation)
         if args.should_save and not state.is_hyper_param_search:  # only now, since a refused run abandons nothing
             checkpoints.abandon_others(resumed, args.output_dir)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._epoch_start = state.global_step
+        self._epoch_start = step = state.global_step
         _update_progress_bar(state)
         loader, first = kwargs["train_dataloader"], self._batches
         if first and has_length(loader) and (now := len(loader)) != first:
             warn(args, f"This epoch has {now:,} batches, the first had {first:,}. The Trainer keeps that count.")
-        if state.global_step >= state.max_steps:  # a resume from the last step, inside an epoch
+        if step >= state.max_steps:  # a resume from the last step, inside an epoch
             control.should_training_stop = True
             withhold_next_step(args)
+        elif self._run and step != self._first_step and self._run.epoch_at(step - 1).stop != step:
+            raise ValueError(
+                f"A callback has set should_epoch_stop at step {step:,}, but the steps and the schedule count on whole "
+                "epochs. To stop early, set should_training_stop. For shorter epochs, give a mix total_tokens."
+            )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._stages and self._resume:
-            # The Trainer sees epochs that are longer than the run, so their ends are ours to announce.
-            number, first, stop, _ = self._stages.epoch_at(state.global_step - 1)
-            state.epoch = number + (state.global_step - first) / (stop - first)
+        if (run := self._run) and self._awaits_size:
+            samples = len(run.samples)
+            if self._follow_stream(args, state, run):
+                DefaultFlowCallback().on_step_end(args, state, control)
+            if not run.is_sampling or len(run.samples) > samples:
+                self._check_unseen(args, run.dataset)
+        if self._run and self._announces_epochs:
+            number, first, stop = self._run.epoch_at(state.global_step - 1)
+            state.epoch = number + (state.global_step - first) / (stop - first) if stop else state.epoch
             control.should_epoch_stop |= state.global_step == stop
-            self._resume.save({"phases_begun": self._stages.phase_after(state.global_step) + 1})
-        if not (self._stream and self._resume):
-            return
-        self._follow_stream(args, state, self._stream)
-        self._resume.follow_stream(self._stream)
-        if self._batches:
-            # The Trainer sees one endless epoch, so the ends of epochs and of training are ours to announce.
+        elif self._stream and self._batches:
+            # The stock Trainer sees one endless epoch, so the ends of epochs and of training are ours to announce.
             accumulation, flow = args.gradient_accumulation_steps, DefaultFlowCallback()
             epoch, step = divmod(state.global_step, steps_per_epoch(self._batches, accumulation))
             state.epoch = epoch + step * accumulation / self._batches
-            flow.on_step_end(args, state, control)
             if not step and not control.should_training_stop:
                 flow.on_epoch_end(args, state, control)
 
@@ -179,9 +190,9 @@ class ExactStepsCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         for log in (logs, *state.log_history[-1:]):
-            if self._stream and not self._batches:
+            if self._awaits_size:
                 log.pop("epoch", None)
-            if (args.max_steps > 0 or self._stages) and self._step_rows and log.get("train_runtime"):
+            if (args.max_steps > 0 or self._announces_epochs) and self._step_rows and log.get("train_runtime"):
                 # The Trainer computes its speeds from `args.max_steps`. Recompute them from the steps that ran.
                 steps = state.global_step - self._first_step
                 log["train_samples_per_second"] = round(steps * self._step_rows / log["train_runtime"], 3)
@@ -198,7 +209,8 @@ class ExactStepsCallback(TrainerCallback):
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._stream:
-            self._stream.stream.close()
+            self._stream.close()
+            self._stream.first_pass = None
         self._reset()
 
     def _goes_by_epochs(self, args: Any) -> bool:
@@ -212,18 +224,18 @@ class ExactStepsCallback(TrainerCallback):
         given = given if self.warmup is None else self.warmup
         return given if self._kept_warmup is None or (given or 0) >= 1 else self._kept_warmup
 
-    def _keep_warmup(self, args: Any, resume: ResumeCheck, change: Change | None) -> None:
+    def _keep_warmup(self, args: Any, change: Change | None) -> None:
         """From the first change of the data on, keep the warm-up's steps, which might otherwise move with the total."""
-        if change or resume.stored.get("keeps_warmup"):
-            self._kept_warmup = resume.stored.get("warmup")
+        if change or self._stored.get("keeps_warmup"):
+            self._kept_warmup = self._stored.get("warmup")
             if change and self._kept_warmup is None and (fraction := self._warmup(args)):  # 0.2.0 did not store it
                 self._kept_warmup = math.ceil(fraction * change.old_total)
-            resume.save({"keeps_warmup": True})
+            self._facts["keeps_warmup"] = True
 
-    def _take_new_rate(self, args: Any, state: Any, resume: ResumeCheck) -> None:
+    def _take_new_rate(self, args: Any, state: Any) -> None:
         """Go on at the rate that is given now. The Trainer has just replaced it with the checkpoint's."""
         optimizer, new = self._schedule.optimizer, self._own_rates or [args.learning_rate]
-        old = resume.stored.get("rates")
+        old = self._stored.get("rates")
         if old is None and self._own_rates:  # 0.3.0 and earlier stored them only in the optimizer
             old = peak_rates(optimizer)
         elif old is None and getattr(optimizer, "defaults", {}).get("lr") == args.learning_rate:
@@ -232,14 +244,105 @@ class ExactStepsCallback(TrainerCallback):
             self._schedule.rescale(old, new)
             now, was = (", ".join(f"{rate:g}" for rate in dict.fromkeys(rates)) for rates in (new, old))
             warn(args, f"The run goes on with a peak learning rate of {now}. The checkpoint's was {was}.")
-        resume.save({"rates": new})
+        self._facts["rates"] = new
 
-    def _check_best(self, args: Any, state: Any, resume: ResumeCheck, evaluation: Any) -> None:
+    def _check_unseen(self, args: Any, dataset: Any) -> None:
+        """Compare the evaluation data with the training data, or with a stream's latest and largest sample."""
+        sample = self._run.samples[-1] if self._run and self._run.is_sampling else None
+        check_unseen(dataset, getattr(running_trainer(args), "eval_dataset", None), args, sample)
+
+    def _check_best(self, args: Any, state: Any, evaluation: Any) -> None:
         key = best.evaluation_key(evaluation, args)
-        if key and resume.stored.get("evaluation", key) != key:
+        if key and self._stored.get("evaluation", key) != key:
             best.forget_best(args, state)
-        self._doubts_best = state.best_metric is not None and "evaluation" not in resume.stored
-        resume.save({"evaluation": key} if key else {})
+        self._doubts_best = state.best_metric is not None and "evaluation" not in self._stored
+        self._facts |= {"evaluation": key} if key else {}
+
+    def _begin_run(self, args: Any, state: Any, run: Run) -> None:
+        """Count the steps of one of our trainers, which has compared its checkpoint already."""
+        self._announces_epochs = not run.is_plain
+        if self._announces_epochs:
+            self._come_first()
+        if not run.is_sampling:
+            return self._count_run(args, state, run)
+        # Start without the number of steps, for as long as no rate and no decision can depend on it.
+        if self._goes_by_epochs(args):
+            self._schedule.refuse_placeholder(UNKNOWN_STEPS, self._warmup(args))
+            self._deadline = self._find_deadline(args)
+        if self._deadline > 0:
+            self._resize_schedule(args, None if self._goes_by_epochs(args) else args.max_steps)
+        self._awaits_size = True
+        self._follow_stream(args, state, run)
+
+    def _follow_stream(self, args: Any, state: Any, run: Run) -> bool:
+        """Take another sample, or wait for all tokens, if the next step could depend on it. Tell whether all are known.
+
+        That goes by the steps alone, so every rank does it at the same one.
+        """
+        assert run.stream
+        run.stream.advance()
+        samples = len(run.samples)
+        if state.global_step >= self._deadline:
+            run.end_sampling()
+        run.look_ahead(state.global_step, args.num_train_epochs if self._goes_by_epochs(args) else 1)
+        if run.is_sampling:
+            for sample in run.samples[samples:]:
+                check_ranks(sample.fingerprint)
+            return False
+        self._awaits_size = False
+        self._count_run(args, state, run)
+        return True
+
+    def _count_run(self, args: Any, state: Any, run: Run) -> None:
+        if run.table.sources:
+            check_ranks(run.table.fingerprint)
+        run.reach(0)
+        self._facts |= facts_of(run, state.global_step)  # also for a subclass whose `save_model` does not call ours
+        steps, per_epoch = run.steps_in(args.num_train_epochs), sum(run.phase_steps)
+        self._step_rows = run.table.size / max(per_epoch, 1)
+        if not self._goes_by_epochs(args):
+            steps = self._keep_max_steps(args, per_epoch)
+        elif 0 < args.max_steps < steps and args.max_steps < UNKNOWN_STEPS:
+            raise ValueError(_OVERRIDE_EARLIER)
+        state.num_train_epochs = -(-steps // per_epoch) if run.is_plain else math.ceil(args.num_train_epochs)
+        self._set_total(args, state, steps)
+        if run.table.has_phases:
+            stops = {
+                stage.phase: stage.stop for stage in run.stages if stage.epoch == 0 and stage.stop > state.global_step
+            }
+            self._check_phases(args, state, stops)
+
+    def _begin_stock_run(self, args: Any, state: Any, loader: Any, dataset: Any, rows: Rows | None) -> None:
+        """Compare the checkpoint of a Trainer that is not ours, and count its steps. A stream waits for all tokens."""
+        table, stream = None if rows is None else table_of(rows), self._stream
+        facts = stock_order_facts(loader, dataset, self._batch_rows * args.gradient_accumulation_steps, args)
+        self._stored = stored = migrate.upgrade_facts(self._stored, table, stream)
+        if table is not None:
+            check_ranks(table.fingerprint)
+            self._facts["fingerprints"] = table.phase_fingerprints()
+        if not args.ignore_data_skip:
+            if table is not None and not has_same_rows(stored, table):
+                refuse([OTHER_ROWS], stored.get("advice", ""))
+            if changes := differences(stored, facts):
+                refuse(changes, stored.get("advice", ""))
+        self._facts |= facts | {name: stored[name] for name in ["first_pass"] if name in stored}
+        if stream and table:
+            stream.first_pass = migrate.first_pass(stored) or stream.shuffled
+            self._come_first()
+            if self._goes_by_epochs(args):
+                self._schedule.refuse_placeholder(UNKNOWN_STEPS, self._warmup(args))
+            batches = (
+                table.size // self._batch_rows if args.dataloader_drop_last else -(-table.size // self._batch_rows)
+            )
+            return self._set_steps(args, state, batches)
+        self._begin_epochs(args, state, loader)
+        if table is not None and table.has_phases:
+            if facts.get("shuffle"):
+                raise ValueError(
+                    "The stock Trainer would shuffle the phases of this mix together. Use MultiFileTrainer."
+                )
+            stops = {phase: math.ceil(each.stop / self._step_rows) for phase, each in enumerate(table.phase_rows())}
+            self._check_phases(args, state, stops)
 
     def _begin_epochs(self, args: Any, state: Any, loader: Any) -> None:
         if has_length(loader):
@@ -250,22 +353,8 @@ class ExactStepsCallback(TrainerCallback):
             warn(args, f"The dataset has no length, so max_steps={args.max_steps:,} cannot be checked against it.")
             self._resize_schedule(args, args.max_steps)
 
-    def _begin_stages(self, args: Any, state: Any, stages: Stages) -> None:
-        self._stages = None if stages.is_plain else stages
-        self._step_rows = stages.whole[-1].rows.stop / stages.whole[-1].stop
-        self._come_first()
-        self._set_total(args, state, stages.total(args))
-
-    def _check_phases(self, args: Any, state: Any, dataset: Rows, facts: Facts) -> None:
-        """Refuse a run that would shuffle or repeat a mix's phases, and warn of one that ends before they do."""
-        if self._stages:
-            epoch = self._stages.epoch_at(self._stages.starts[-1].step)
-            stops = {stage.phase: stage.stop for stage in epoch.stages if epoch.number == 0}
-        elif facts.get("shuffle"):
-            raise ValueError("The stock Trainer would shuffle the phases of this mix together. Use MultiFileTrainer.")
-        else:
-            rows = table_of(dataset).phase_rows()
-            stops = {phase: math.ceil(each.stop / self._step_rows) for phase, each in enumerate(rows)}
+    def _check_phases(self, args: Any, state: Any, stops: dict[int, int]) -> None:
+        """Refuse a run that would repeat a mix's phases, which end at these steps, and warn of one that cuts them."""
         last = max(stops.values(), default=state.global_step)
         if state.max_steps > last:
             remedy = "Give num_train_epochs=1" + ("." if self._goes_by_epochs(args) else " in place of max_steps.")
@@ -290,14 +379,18 @@ class ExactStepsCallback(TrainerCallback):
         self._step_rows = rows / per_epoch if rows else self._batch_rows * accumulation
         steps = count_training_steps(range(batches), args.num_train_epochs, accumulation)
         if not self._goes_by_epochs(args):
-            steps, epochs = args.max_steps, args.max_steps / per_epoch
-            warn(args, f"max_steps={steps:,} is {epochs:.3g} passes over the data ({per_epoch:,} steps each).")
+            steps = self._keep_max_steps(args, per_epoch)
         elif steps > state.num_train_epochs * per_epoch:
-            raise ValueError("To override max_steps, pass ExactStepsCallback to the Trainer's constructor.")
+            raise ValueError(_OVERRIDE_EARLIER)
         elif 0 < args.max_steps < UNKNOWN_STEPS:
             warn(args, f"Training for {args.num_train_epochs:g} epochs, not for max_steps={args.max_steps:,}.")
         state.num_train_epochs = -(-steps // per_epoch)
         self._set_total(args, state, steps)
+
+    def _keep_max_steps(self, args: Any, per_epoch: int) -> int:
+        passes = f"{args.max_steps / per_epoch:.3g} passes over the data"
+        warn(args, f"max_steps={args.max_steps:,} is {passes} ({per_epoch:,} steps each).")
+        return args.max_steps
 
     def _set_total(self, args: Any, state: Any, steps: int) -> None:
         """Tell the state, the progress bar and the schedule the run's number of steps."""
@@ -316,18 +409,6 @@ class ExactStepsCallback(TrainerCallback):
         if changes := self._schedule.resize(steps, warmup, args.lr_scheduler_kwargs or ()):
             warn(args, f"Mended the learning-rate schedule: {', '.join(changes)}.")
 
-    def _begin_stream(self, args: Any, state: Any, stream: StreamReader) -> None:
-        """Start training without the number of steps, for as long as no rate and no decision can depend on it."""
-        self._come_first()
-        if self._goes_by_epochs(args):
-            self._schedule.refuse_placeholder(UNKNOWN_STEPS, self._warmup(args))
-            self._deadline = self._find_deadline(args)
-        if self._deadline > 0:
-            self._resize_schedule(args, None if self._goes_by_epochs(args) else args.max_steps)
-        self._follow_stream(args, state, stream)
-        if state.global_step >= (last := state.max_steps):
-            raise ValueError(f"The checkpoint is at the last step, {last:,}. Raise num_train_epochs to go on.")
-
     def _find_deadline(self, args: Any) -> float:
         """Return the first step that depends on the total number of steps. If that is step 0, say why."""
         warmup, deadline = self._warmup(args), math.inf
@@ -344,30 +425,10 @@ class ExactStepsCallback(TrainerCallback):
         warn(args, f"Waiting until all is tokenized: the step count is needed now, because {reason}.")
         return 0
 
-    def _follow_stream(self, args: Any, state: Any, stream: StreamReader) -> None:
-        """Set the number of steps once it is known, and wait for it wherever the next step could depend on it.
-
-        Setting it early changes no rate and no decision, so the ranks need not agree on when they do.
-        """
-        if self._is_stream_finished:
-            return
-        step_rows = self._batch_rows * args.gradient_accumulation_steps
-        # With this many rows, neither the epoch nor the run ends at this step.
-        enough = (math.ceil(state.global_step / min(args.num_train_epochs or 1, 1)) + 1) * step_rows
-        is_due = state.global_step >= self._deadline or stream.wait(enough) < enough
-        if is_due:
-            stream.finish()
-        if not self._batches and (rows := stream.size()):
-            batches = rows // self._batch_rows if args.dataloader_drop_last else -(-rows // self._batch_rows)
-            self._set_steps(args, state, batches)
-        if is_due:  # this step is the same on every rank
-            check_ranks(stream.stream.fingerprint)
-            self._is_stream_finished = True
-
 
 def _refuse_too_few_steps(state: Any, dataset: Rows | None, stored: Facts) -> None:
     """Raise for a resume with `ignore_data_skip` that has no step left, unless it is just that of a finished run."""
-    is_other_data = dataset is not None and stored.get("fingerprint") not in (None, dataset.fingerprint)
+    is_other_data = dataset is not None and not has_same_rows(stored, table_of(dataset))
     if state.global_step > state.max_steps or is_other_data:
         raise ValueError(
             f"The checkpoint is at step {state.global_step:,}, but with this data the run has only "

@@ -1,22 +1,15 @@
-"""Refuses, or warns of, a run that would go wrong in silence: by its model, its mode or its files."""
+"""Refuses, or warns of, a run that would go wrong in silence: by its model or its mode."""
 
-import filecmp
-import itertools
 import logging
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
-from hf_multifile.cache.corpus import Corpus
 from hf_multifile.compat import running_trainer
 from hf_multifile.data.collators import Collator, Padding, innermost, padding_of
-from hf_multifile.data.document_hashes import are_complements
-from hf_multifile.data.duplicates import describe_shared_rows, have_same_files
-from hf_multifile.data.mix import MixTable
 from hf_multifile.data.models import (
     CAUSAL,
     ModelKind,
@@ -29,17 +22,12 @@ from hf_multifile.data.models import (
     require_kind,
 )
 from hf_multifile.data.rows import Rows, is_customized, narrow_lengths, table_of
-from hf_multifile.data.split import Selection
 from hf_multifile.data.stream import RowStream
-from hf_multifile.data.table import RowTable
-from hf_multifile.errors import printable
-from hf_multifile.reading.files import File
 from hf_multifile.training.order import sampling_strategy
 
 logger = logging.getLogger(__name__)
 
 _warned: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # for a model, its warnings so far
-_compared: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()  # see `_is_first_comparison`
 
 
 def warn(args: Any, message: str) -> None:
@@ -95,7 +83,6 @@ def check_training(dataset: Any, collate: Any, args: Any) -> None:
     if trainer := running_trainer(args):
         check_model(dataset, trainer, collate)
         _warn_of_narrow_weights(trainer)
-        warn_of_leaks(dataset, trainer.eval_dataset, may_tokenize=not isinstance(dataset, RowStream))
 
 
 def _warn_of_narrow_weights(trainer: Any) -> None:
@@ -171,8 +158,7 @@ def _too_long(dataset: Rows, model: Any, padding: Padding) -> Iterator[str]:
     table, positions = table_of(dataset), positions_of(model)
     if positions is None or padding.width(table.longest) <= positions:
         return
-    is_known = all(corpus.complete for corpus in table.corpora)
-    width = padding.width(int(narrow_lengths(dataset).max(initial=0)) if is_known else table.longest)
+    width = padding.width(int(narrow_lengths(dataset).max(initial=0)) if table.is_complete else table.longest)
     if width > positions:
         yield (
             f"Rows have up to {width:,} tokens, but {type(model).__name__} is made for {positions:,} positions, and "
@@ -205,69 +191,3 @@ def _layer_size(model: Any, getter: str, attribute: str) -> int | None:
         return getattr(getattr(model, getter)(), attribute)
     except (AttributeError, NotImplementedError):
         return None
-
-
-def warn_of_leaks(train: Any, evaluation: Any, may_tokenize: bool = False) -> None:
-    """Warn, once, if evaluation files are also training files. Where the user has divided them, compare the rows."""
-    train = rows_of(train)
-    for each in evaluation.values() if isinstance(evaluation, Mapping) else [evaluation]:
-        if not (isinstance(train, Rows) and isinstance(each, Rows)):
-            continue
-        are_divided = False
-        for (trained, trained_corpus), (held, held_corpus) in itertools.product(_corpora(train), _corpora(each)):
-            are_chosen = held.is_split or (held.selection_keys() and trained.selection_keys())
-            are_apart = are_complements(held.document_splits, trained.document_splits)
-            if are_apart or (are_chosen and have_same_files(trained_corpus, held_corpus)):
-                are_divided = True
-            elif held_corpus not in trained.removed and _is_first_comparison(trained_corpus, held_corpus):
-                _warn_of_same_files(trained_corpus, held_corpus)
-        tables = table_of(train), table_of(each)
-        can_compare = may_tokenize or all(corpus.complete for table in tables for corpus in table.corpora)
-        if are_divided and can_compare and _is_first_comparison(*tables) and (shared := describe_shared_rows(*tables)):
-            logger.warning(shared)
-
-
-def _corpora(dataset: Rows) -> list[tuple[RowTable, Corpus]]:
-    """List a dataset's corpora, each with the table that chooses its rows, such as that of a mix's source."""
-    table = table_of(dataset)
-    whole = table.base if isinstance(table, Selection) else table
-    if not isinstance(whole, MixTable):
-        return [(table, corpus) for corpus in table.corpora]
-    pairs = [pair for at in whole.used for pair in _corpora(whole.sources[at])]
-    return [(own if own.is_split or table is whole else table, corpus) for own, corpus in pairs]
-
-
-def _is_first_comparison(trained: Corpus | RowTable, evaluated: Corpus | RowTable) -> bool:
-    """Tell whether these two are yet to be compared, and note that they now are."""
-    compared = _compared.setdefault(evaluated, weakref.WeakSet())
-    is_first = trained not in compared
-    compared.add(trained)
-    return is_first
-
-
-def _warn_of_same_files(trained: Corpus, evaluated: Corpus) -> None:
-    by_size = defaultdict(list)
-    try:
-        for file in trained.listing.files:
-            by_size[file.stamp()[0], file.members].append(file)
-        pairs = ((file, other) for file in evaluated.listing.files for other in by_size[file.stamp()[0], file.members])
-        leaks = {file.label: other.label for file, other in pairs if _are_same(file, other)}
-    except OSError:  # reading the files says so, if they are still needed
-        return
-    if leaks:
-        shown = [name if name == other else f"{name} (equal to {other})" for name, other in list(leaks.items())[:5]]
-        logger.warning(
-            printable(
-                f"{len(leaks):,} evaluation file(s) are also training files, so the evaluation loss will look too "
-                f"good: {', '.join(shown)}. Leave them out of the training pattern, or use exclude=."
-            )
-        )
-
-
-def _are_same(file: File, other: File) -> bool:
-    """Tell whether two files of equal size are the same: by path, or for local files also by their bytes."""
-    if file.dataset is not None or other.dataset is not None:
-        return file.dataset is other.dataset
-    if file.listed is None and other.listed is None:
-        return bool(file.stamp()[0]) and (file.path == other.path or filecmp.cmp(file.path, other.path, shallow=False))
-    return file.path == other.path

@@ -16,7 +16,7 @@ from transformers.trainer_utils import EvalLoopOutput, EvalPrediction, default_c
 from hf_multifile.data.mix import Mix
 from hf_multifile.data.models import CAUSAL, ModelKind
 from hf_multifile.data.rows import Rows, table_of
-from hf_multifile.training.loader import OrderSampler
+from hf_multifile.training.loader import EvaluationSampler
 from hf_multifile.training.losses import (
     LINE_COLUMNS,
     NO_LOGITS,
@@ -71,11 +71,12 @@ class Evaluation:
             self._add_rows(rows, scores)
 
     def _add_rows(self, rows: list[int], scores: Scores) -> None:
-        label_rows = rows_of_labels(self.dataset, rows, scores.targets.shape)
+        table = table_of(self.dataset)
+        label_rows = rows_of_labels(table, np.array(rows), scores.targets.shape)
         if label_rows is None:
             return
         if self.lines is None:
-            self._sources.add(scores, label_rows, sources_of(self.dataset, rows))
+            self._sources.add(scores, label_rows, sources_of(table, np.array(rows)))
             return
         for place, row in enumerate(rows):
             own = Scores(*(values[label_rows.numpy() == place] for values in scores))
@@ -99,7 +100,7 @@ class Evaluation:
             metrics |= own
         return EvalLoopOutput(predictions, labels, (output.metrics or {}) | metrics, output.num_samples)
 
-    def join_lines(self, numbers: Sequence[int]) -> pa.Table:
+    def join_lines(self, numbers: Sequence[int | None]) -> pa.Table:
         """Return the lines of all ranks in dataset order, with `numbers[row]` for each row. Every rank calls it."""
         if not self._means:
             raise ValueError("loss_by_line needs labels, and these rows have none that the model takes.")
@@ -135,7 +136,7 @@ def stock_objective(added: set[str], metrics: dict[str, float]) -> float:
     return default_compute_objective({name: value for name, value in metrics.items() if name not in added})
 
 
-def _in_dataset_order(arrays: Any, sampler: OrderSampler) -> Any:
+def _in_dataset_order(arrays: Any, sampler: EvaluationSampler) -> Any:
     """Gather per-row outputs from all ranks, drop those of fillers, and sort the rest by row number."""
     if arrays is None:
         return None

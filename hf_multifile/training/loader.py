@@ -1,7 +1,7 @@
 """Builds the trainers' DataLoaders, which divide the batches among the ranks themselves.
 
 accelerate would repeat rows to even the ranks out, and loses its place on a resume with batches of varying size. Here
-batch i of an epoch goes to rank i mod ranks, and is a pure function of the seed, the epoch and i.
+batch i of a step goes to rank i mod ranks.
 """
 
 import itertools
@@ -9,23 +9,24 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 
-from hf_multifile.data.collators import Collator, MaskingCollator, innermost
-from hf_multifile.data.rows import fetch
-from hf_multifile.training.order import UNKNOWN_STEPS, DataOrder, TokenStepOrder
-from hf_multifile.training.stages import Stages
+from hf_multifile.data.collators import Collator, Columns, MaskingCollator, innermost
+from hf_multifile.data.rows import Rows, fetch, is_customized, table_of
+from hf_multifile.data.source import Source
+from hf_multifile.data.table import Picked, Table
+from hf_multifile.training.order import OrderSettings, steps_per_epoch
+from hf_multifile.training.planning import Plan
+from hf_multifile.training.run import Run
 
 TOKENS = "tokens_without_padding"  # a key that `BatchReader` can add to a batch. The model does not get it.
-Annotate = Callable[[Any, list[int], Any], Any]  # takes a dataset, row numbers and their batch, and adds to the batch
+_READ_AHEAD = 1 << 17  # tokens; no result depends on it
+Annotate = Callable[[Table, np.ndarray, Any], Any]  # takes a table, some rows and their batch, and adds to the batch
 
 
-def make_loader(
-    dataset: Any, sampler: "OrderSampler", collator: Any, args: Any, persistent: bool, annotate: Annotate | None = None
-) -> torch.utils.data.DataLoader:
-    rest = sampler.stages.rest if isinstance(sampler, StageSampler) else None
-    reader = BatchReader(dataset, collator, annotate, rest)
+def make_loader(reader: "BatchReader", sampler: Any, args: Any, persistent: bool) -> torch.utils.data.DataLoader:
     return torch.utils.data.DataLoader(
         reader,
         batch_sampler=sampler,
@@ -41,13 +42,41 @@ def make_loader(
 
 
 class Batch(list):
-    """Holds a batch's row numbers. An empty one is a filler, which keeps a rank in step and has no weight."""
+    """Holds a batch's picks. An empty one is a filler, which keeps a rank in step and has no weight."""
 
-    def __init__(self, rows: list[int], seed: tuple[int, ...], in_rest: bool) -> None:
-        super().__init__(rows)
+    row_seeds: list[int] | None = None  # for masks that must not depend on how a step is divided
+    ahead: tuple["_ReadAhead", int] | None = None  # the batches that are read with it, and its number among them
+
+    def __init__(self, picks: list[int], seed: tuple, sources: str | None = None, stand_in: int = 0) -> None:
+        super().__init__(picks)
         self.seed = seed  # the run's seed, followed by the batch's place in the run
-        self.in_rest = in_rest  # whether the rows are those of the rest of an epoch, after a change of the data
-        self.row_seeds: list[int] | None = None  # for masks that must not depend on how a step is divided
+        self.sources = sources  # the key of those that the picks name, or None if they are the dataset's row numbers
+        self.stand_in = stand_in  # the pick that a filler reads
+
+
+class _ReadAhead:
+    """Reads several small batches at once, since finding their tokens takes longer than copying them."""
+
+    def __init__(self, batches: list[Batch]) -> None:
+        self.picks, self.counts = np.array(list(itertools.chain(*batches))), list(map(len, batches))
+        self.columns: list[Columns] = []
+        for at, batch in enumerate(batches):
+            batch.ahead = self, at
+
+    def read(self, at: int, sources: list[Source], names: list[Any]) -> Columns:
+        if not self.columns:
+            whole = Picked(sources, names, self.picks).read(np.arange(len(self.picks)))
+            self.columns = whole.divided(self.counts)
+        return self.columns[at]
+
+
+def _reading_ahead(batches: Iterator[Batch], rows: int) -> Iterator[Batch]:
+    """Yield the batches, joined for reading up to about so many rows."""
+    for first in batches:
+        group = [first, *itertools.islice(batches, rows // max(len(first), 1))]
+        if len(group) > 1 and all(batch and batch.sources == first.sources for batch in group):
+            _ReadAhead(group)
+        yield from group
 
 
 class Step(list):
@@ -56,72 +85,78 @@ class Step(list):
     joined: dict[str, torch.Tensor]  # the ids and masks of all batches, by which the Trainer counts tokens
 
 
-class OrderSampler:
-    """Yields one rank's batches. It takes the epoch from the trainer's step, so no wrapper has to call `set_epoch`."""
+class EvaluationSampler:
+    """Yields one rank's batches of row numbers. No row is dropped, and one over the budget gets a batch of its own."""
 
-    def __init__(self, order: DataOrder, rank: int, seed: int, trainer: Any = None) -> None:
-        self.order, self.rank, self.seed = order, rank, seed
-        # A loader that held its trainer would be freed only by the garbage collector, which waits 5 s for each worker.
-        self._trainer: Any = weakref.ref(trainer) if trainer else lambda: None
+    def __init__(self, table: Table, settings: OrderSettings, rank: int) -> None:
+        self.plan, self.rank = Plan(table, settings._replace(shuffle=False, keeps_all=True)), rank
 
     def __len__(self) -> int:
-        if self.order.batches_per_rank is None:
-            raise TypeError("A stream has no length.")
-        return self.order.batches_per_rank
+        return self.plan.steps
 
-    def __iter__(self) -> Iterator[Any]:
-        return self._batches(self.order, self._steps_done() // (self.order.steps or UNKNOWN_STEPS))
-
-    def _steps_done(self) -> int:
-        return self._trainer().state.global_step if self._trainer() else 0
-
-    def _batches(
-        self, order: DataOrder, epoch: int, skipped: int = 0, first_row: int = 0, in_rest: bool = False
-    ) -> Iterator[Batch | list[Batch]]:
-        """Yield this rank's batches of an epoch after the `skipped` ones. The order counts rows from `first_row`."""
-
-        def batch(rows: list[int], *place: int) -> Batch:
-            return Batch([first_row + row for row in rows] if first_row else rows, (self.seed, epoch, *place), in_rest)
-
-        for nth in itertools.islice(itertools.count(), skipped, order.batches_per_rank):
-            index = nth * order.settings.ranks + self.rank
-            if isinstance(order, TokenStepOrder):
-                step = [batch(rows, index, at) for at, rows in enumerate(order.batches(epoch, index))]
-                for each in step:
-                    each.row_seeds = [xxhash.xxh64_intdigest(f"{self.seed} {epoch} {row}".encode()) for row in each]
-                yield step
-            else:
-                exists = order.count is None or index < order.count
-                yield batch(order.batch(epoch, index) if exists else [], index)
+    def __iter__(self) -> Iterator[Batch]:
+        seed = self.plan.settings.seed
+        return (
+            Batch(each[self.rank].tolist(), (seed, step, self.rank)) for step, each in enumerate(self.plan.batches(0))
+        )
 
 
-class StageSampler(OrderSampler):
-    """Yields one rank's batches from the trainer's step to the end of its epoch, through stages of any length.
+class RunSampler:
+    """Yields one rank's batches from the trainer's step to the end of its epoch, so nothing has to call `set_epoch`.
 
-    The Trainer assumes equal epochs, and on a resume skips batches by that count. So while it trains, the sampler
-    claims to be longer than the run, and first yields placeholders for all that the Trainer skips.
+    The Trainer assumes equal epochs, and on a resume skips batches by that count. So the sampler first yields
+    placeholders for all that the Trainer skips. Where the epochs are not equal, it claims to be longer than the run.
+    Outside `train()`, `resumed` is None, and it yields the whole epoch.
     """
 
-    def __init__(self, stages: Stages, rank: int, trainer: Any, resumed: int) -> None:
-        super().__init__(stages.whole[0].order, rank, stages.settings.seed, trainer)
-        self.stages, self.resumed, accumulation = stages, resumed, stages.settings.accumulation
-        self._skipped = 0 if trainer.args.ignore_data_skip else resumed * accumulation
-        self._length = sum(stage.order.batches_per_rank or 0 for stage in stages.whole)
-        if trainer.is_in_train:
-            self._length = (max(stages.total(trainer.args), resumed) + 1) * accumulation
+    def __init__(self, run: Run, trainer: Any, resumed: int | None) -> None:
+        args, self._is_training, resumed = trainer.args, resumed is not None, resumed or 0
+        self.run, self.rank, self.resumed = run, args.process_index, resumed
+        # A loader that held its trainer would be freed only by the garbage collector, which waits 5 s for each worker.
+        self._trainer: Any = weakref.ref(trainer)
+        self._reads_ahead = not args.dataloader_num_workers  # a worker gets only some of the batches
+        accumulation, self._length = run.settings.accumulation, None
+        if run.stream is None:
+            is_true = run.is_plain or not self._is_training
+            self._length = run.count_samples() if is_true else (max(run.total(args) or 0, resumed) + 1) * accumulation
+        skipped = resumed % steps_per_epoch(self._length, accumulation) if self._length else resumed
+        self._skipped = 0 if args.ignore_data_skip else skipped * accumulation
 
     def __len__(self) -> int:
-        super().__len__()  # it raises for a stream, which has no length
+        if self._length is None:
+            raise TypeError("A stream has no length.")
         return self._length
 
     def __iter__(self) -> Iterator[Any]:
-        done = self._steps_done() if self._trainer() and self._trainer().is_in_train else 0
-        yield from itertools.repeat(None, self._skipped if done == self.resumed else 0)
-        epoch = self.stages.epoch_at(done)
-        for stage in (stage for stage in epoch.stages if stage.stop > done):
-            skipped = max(done - stage.first, 0) * self.stages.settings.accumulation
-            in_rest = stage.dataset is self.stages.rest
-            yield from self._batches(stage.order, epoch.number, skipped, stage.rows.start, in_rest)
+        """Stop early at a stream's next sample, which the workers of this iterator cannot know."""
+        run, done = self.run, self._trainer().state.global_step if self._trainer() else 0
+        if not run.is_sampling:
+            run.reach(done)
+            done = done if self._is_training else run.epoch_at(done).first
+        if done >= run.steps:
+            return iter(())
+        batches = self._batches(done, set(run.tables))
+        if self._reads_ahead and run.table.sources and not run.settings.has_token_steps:
+            batches = _reading_ahead(batches, _READ_AHEAD // run.table.longest)
+        return itertools.chain(itertools.repeat(None, self._skipped if done == self.resumed else 0), batches)
+
+    def _batches(self, first: int, known: set[str | None]) -> Iterator[Any]:
+        run, (_, _, ranks, _, seed, *_) = self.run, self.run.settings
+        epoch = run.epoch_at(first)
+        for step in range(first, epoch.stop or run.steps):
+            sources, batches = run.batches(step)
+            if sources not in known:
+                return
+            own = [
+                Batch(batches[at].tolist(), (seed, step, at), sources, batches[0].item(0))
+                for at in range(self.rank, len(batches), ranks)
+            ]
+            if not run.settings.has_token_steps:
+                yield from own
+                continue
+            for batch in own:
+                batch.row_seeds = [xxhash.xxh64_intdigest(f"{seed} {epoch.number} {pick}".encode()) for pick in batch]
+            yield own
 
 
 class BatchReader(torch.utils.data.Dataset):
@@ -132,8 +167,9 @@ class BatchReader(torch.utils.data.Dataset):
 
     counts_tokens = False  # a packed batch has no mask by which the Trainer could count them
 
-    def __init__(self, dataset: Any, data_collator: Any, annotate: Annotate | None = None, rest: Any = None) -> None:
-        self.dataset, self.data_collator, self.annotate, self.rest = dataset, data_collator, annotate, rest
+    def __init__(self, dataset: Any, data_collator: Any, tables: Any = None, annotate: Annotate | None = None) -> None:
+        self.dataset, self.data_collator, self.annotate = dataset, data_collator, annotate
+        self.tables = tables  # with the sources that a batch may name, by their key
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -149,35 +185,53 @@ class BatchReader(torch.utils.data.Dataset):
             return self._read_step(rows)
         return self.data_collator(rows)  # a user has called the loader's `collate_fn` with items
 
-    def _read(self, rows: Batch) -> Any:
-        dataset = self.rest if rows.in_rest else self.dataset
-        items, collator = fetch(dataset, list(rows) or [0]), self.data_collator
+    def _read(self, batch: Batch) -> Any:
+        collator, items = self.data_collator, self._items(batch)
         is_deterministic = isinstance(collator, Collator) and not isinstance(collator, MaskingCollator)
-        batch = collator(items) if is_deterministic else self._collate_with_seeds(rows, list(items))
+        collated = collator(items) if is_deterministic else self._collate_with_seeds(batch, items)
         if self.counts_tokens:
-            batch[TOKENS] = sum(len(item["input_ids"]) for item in items) if rows else 0
+            sizes = items["input_ids"][1] if isinstance(items, dict) else [len(item["input_ids"]) for item in items]
+            collated[TOKENS] = sum(sizes) if batch else 0
         if self.annotate:
-            batch = self.annotate(dataset, list(rows) or [0], batch)
-        return batch if rows else as_filler(batch)
+            collated = self.annotate(*self._rows(batch), collated)
+        return collated if batch else as_filler(collated)
+
+    def _rows(self, batch: Batch) -> tuple[Table, np.ndarray]:
+        """Return a table, and the batch's rows in it."""
+        picks = np.array(batch or [batch.stand_in])
+        if batch.sources:
+            sources, names = self.tables[batch.sources]
+            return Picked(sources, names, picks), np.arange(len(picks))
+        return table_of(self.dataset), picks
+
+    def _items(self, batch: Batch) -> Any:
+        """Read a batch as `Columns`, unless a class of the user's has to see its items."""
+        takes_columns = type(self.data_collator).__module__ == Collator.__module__
+        if batch.sources:
+            takes_columns = takes_columns and not any(source.shell for source in self.tables[batch.sources][0])
+        elif not (takes_columns and isinstance(self.dataset, Rows) and not is_customized(self.dataset)):
+            return fetch(self.dataset, list(batch) or [batch.stand_in])
+        if takes_columns and batch.ahead:
+            group, at = batch.ahead
+            return group.read(at, *self.tables[batch.sources])
+        table, rows = self._rows(batch)
+        return table.read(rows) if takes_columns else table.items(rows)
 
     def _read_step(self, step: list[Batch]) -> Step:
         batches = Step(map(self._read, step))
         if "labels" not in batches[0]:
             raise ValueError("tokens_per_step weights each batch by its labels. Use a collator that makes them.")
-        batches.joined = {}
-        for key in {"input_ids", "attention_mask"}.intersection(batches[0]):
-            counted = [batch[key] if rows else batch[key][:0] for rows, batch in zip(step, batches, strict=True)]
-            batches.joined[key] = torch.cat([tensor.flatten() for tensor in counted])[None]
+        batches.joined = joined_inputs(batches, list(map(bool, step)))
         return batches
 
-    def _collate_with_seeds(self, rows: Batch, items: list[Any]) -> Any:
+    def _collate_with_seeds(self, rows: Batch, items: Any) -> Any:
         """Collate with a random collator, so that its draws follow the batch's seed or each row's own."""
         collator = innermost(self.data_collator)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(xxhash.xxh32_intdigest(" ".join(map(str, rows.seed)).encode()))
             if rows.row_seeds and isinstance(collator, MaskingCollator):
                 return collator(items, rows.row_seeds)
-            batch = self.data_collator(list(items))
+            batch = self.data_collator(items if isinstance(items, dict) else list(items))
             if rows.row_seeds and getattr(collator, "mlm", False):
                 # The masking collator of transformers draws for a whole batch at once, so mask each row again.
                 for row, (item, seed) in enumerate(zip(items, rows.row_seeds, strict=True)):
@@ -186,6 +240,16 @@ class BatchReader(torch.utils.data.Dataset):
                     for key in ("input_ids", "labels"):
                         batch[key][row, batch["attention_mask"][row] == 1] = alone[key][alone["attention_mask"] == 1]
             return batch
+
+
+def joined_inputs(batches: list[Any], are_counted: list[bool]) -> dict[str, torch.Tensor]:
+    """Return the ids and masks of some batches as one row each, by which the Trainer counts tokens."""
+    return {
+        key: torch.cat(
+            [each[key][: None if counts else 0].flatten() for each, counts in zip(batches, are_counted, strict=True)]
+        )[None]
+        for key in {"input_ids", "attention_mask"}.intersection(batches[0])
+    }
 
 
 def as_filler(batch: Any) -> Any:

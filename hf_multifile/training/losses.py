@@ -13,13 +13,23 @@ import torch
 from accelerate.utils import gather_object
 from transformers.trainer_pt_utils import LabelSmoother
 
-from hf_multifile.data.rows import Rows, is_customized, table_of
+from hf_multifile.data.report import as_utf8
+from hf_multifile.data.rows import Rows, decode, is_customized, table_of
+from hf_multifile.data.table import ROW_BITS, Table
 
 # For `loss_by_source`, a training batch holds each row's source, and each label's row. The model gets neither.
 SOURCES, LABEL_ROWS = "sources_of_rows", "rows_of_labels"
 NO_LOGITS = "{} needs logits for every label, and the model returned none. Turn off its fused loss, such as Liger's."
 LINE_COLUMNS = pa.schema(
-    {"row": "int64", "source": "string", "file": "string", "line": "int64", "tokens": "int64", "loss": "float64"}
+    {
+        "row": "int64",
+        "source": "string",
+        "file": "string",
+        "line": "int64",
+        "tokens": "int64",
+        "loss": "float64",
+        "text": "string",
+    }
 )
 
 _CPU_BLOCK, _DEVICE_BLOCK = 1 << 18, 1 << 25  # logits at a time: few enough for a core's cache, or for few launches
@@ -117,38 +127,42 @@ def sum_over_ranks(own: Counter) -> Counter:
     return total
 
 
-def with_sources(dataset: Rows, rows: list[int], batch: Any) -> Any:
+def with_sources(table: Table, rows: np.ndarray, batch: Any) -> Any:
     """Add to a training batch of a mix what `SourceLosses.add` needs."""
-    label_rows = rows_of_labels(dataset, rows, batch["labels"].shape) if "labels" in batch else None
+    label_rows = rows_of_labels(table, rows, batch["labels"].shape) if "labels" in batch else None
     if label_rows is None:
         raise ValueError("loss_by_source needs a row of labels for each row. Use the dataset's collator().")
-    return {**batch, SOURCES: sources_of(dataset, rows), LABEL_ROWS: label_rows}
+    return {**batch, SOURCES: sources_of(table, rows), LABEL_ROWS: label_rows}
 
 
-def sources_of(dataset: Rows, rows: list[int]) -> list[Any]:
-    return [next((portion.source for portion in table_of(dataset).portions(row)), None) for row in rows]
+def sources_of(table: Table, rows: np.ndarray) -> list[Any]:
+    return [table.names[at] for at in (table.picks(rows) >> ROW_BITS).tolist()]
 
 
-def rows_of_labels(dataset: Rows, rows: list[int], shape: tuple[int, ...]) -> torch.Tensor | None:
+def rows_of_labels(table: Table, rows: np.ndarray, shape: tuple[int, ...]) -> torch.Tensor | None:
     """Return, for each of a batch's labels, the place of its row among `rows`, or None if that cannot be told."""
     if len(shape) == 2 and shape[0] == len(rows):
         return torch.arange(len(rows))[:, None].repeat(1, shape[1])
     if len(shape) != 2 or shape[0] != 1:
         return None
-    starts = np.cumsum(table_of(dataset).lengths(np.array(rows[:-1], np.int64)), dtype=np.int64)  # it is flattened
+    starts = np.cumsum(table.lengths(rows[:-1]))  # it is flattened
     return torch.from_numpy(starts.searchsorted(np.arange(shape[1]), "right"))[None]
 
 
 def lines_of_row(dataset: Rows, row: int, scores: Scores) -> Iterator[tuple]:
     """Yield the values of `LINE_COLUMNS` after "row", for each document in a row that has these scores."""
-    portions = table_of(dataset).portions(row)
+    table = table_of(dataset)
+    portions, columns = table.portions(row), table.read(np.array([row]))
     lengths = np.array([portion.length for portion in portions], np.int64)
     if len(portions) > 1 and is_customized(dataset) and len(dataset[row]["input_ids"]) != lengths.sum():
         raise ValueError("loss_by_line cannot find the documents in a row whose length your __getitem__ changes.")
-    targets, losses = (np.split(values, lengths.cumsum()[:-1]) for values in scores)
-    for portion, own_targets, own_losses in zip(portions, targets, losses, strict=False):
-        tokens = int(np.count_nonzero(own_targets != -100))
-        yield portion.source, *portion.locate(precise=True), tokens, own_losses.sum() / tokens if tokens else None
+    parts = (np.split(values, lengths.cumsum()[:-1]) for values in (*scores, columns["input_ids"][0]))
+    for portion, targets, losses, ids in zip(portions, *parts, strict=False):
+        tokenizers, (file, line) = portion.documents.corpus.tokenizers, portion.locate(precise=True)
+        text, tokens = decode(tokenizers[0], ids.tolist()), int(np.count_nonzero(targets != -100))
+        if table.kind.has_target_text:
+            text += f"\t{decode(tokenizers[-1], columns['labels'][0].tolist())}"
+        yield portion.source, as_utf8(file), line, tokens, losses.sum() / tokens if tokens else None, text
 
 
 def bytes_of_ids(tokenizer: Any) -> np.ndarray | None:

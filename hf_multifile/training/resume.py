@@ -1,216 +1,249 @@
-"""Stores in each checkpoint what decides the data and its order, and refuses a resume or a rank that differs."""
+"""Goes on from a checkpoint: bit for bit in its stage, with the rest of its epoch after a change, or not at all."""
 
-import json
-import re
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
-from accelerate.utils import gather_object
+from hf_multifile.data.leaks import Start, still_held_out
+from hf_multifile.data.rest import count_unseen
+from hf_multifile.data.rows import Rows, is_customized, table_of, with_table
+from hf_multifile.data.table import Joined
+from hf_multifile.errors import printable
+from hf_multifile.training import migrate, parts
+from hf_multifile.training.checks import rows_of
+from hf_multifile.training.facts import OTHER_ROWS, Checkpoint, has_same_rows, refuse, size_of_files
+from hf_multifile.training.history import FOLDER, Stage
+from hf_multifile.training.order import Facts
+from hf_multifile.training.run import Run
+from hf_multifile.training.settings import changed_files, changed_settings, differences, settings_of
 
-from hf_multifile.cache.format import combine
-from hf_multifile.compat import wrapped
-from hf_multifile.data.rows import Rows
-from hf_multifile.data.stream import RowStream, StreamReader
-from hf_multifile.training.checkpoints import STATE_FILE, STATE_KEY
-from hf_multifile.training.loader import OrderSampler
-from hf_multifile.training.order import Facts, data_seed, fixed_size_facts, sampling_strategy, stream_facts
-from hf_multifile.training.released import CORRECTIONS, corrections_since, was_seeded
-from hf_multifile.training.samplers import TokenBatchSampler
-from hf_multifile.training.stages import Start
-from hf_multifile.utils import digest
-
-STATE_VERSION = 3
-FACTS_OF_ROWS = ("fingerprint", "rows", "lengths", "batches_per_epoch", "batch_cost", "padding", "first_batch")
-_VERSION_1_BUDGET = re.compile(
-    r"(?P<batches_per_step>\d+) of (?P<batches_per_epoch>\d+) batches, "
-    r"max_tokens=(?P<max_tokens>.+), max_rows=(?P<max_rows>.+)"
-)
-_WORDS = {  # for the facts whose names are not those of options
-    "fingerprint": "other rows",
-    "rows": "another number of rows",
-    "lengths": "rows of other lengths",
-    "files": "other files",
-    "first_rows": "other rows at the start of the stream",
-    "data_seed": "another data_seed, or seed without one",
-    "stream_seed": "another seed of the stream",
-    "global_batch": "another global batch",
-    "batches_per_step": "another global batch, in batches a step",
-    "batches_per_epoch": "another number of batches in an epoch",
-    "first_batch": "another first batch, as other rows or another version of numpy give",
-}
-_HASH = re.compile("[0-9a-f]{32}")  # such a value would tell the user nothing
+OnChangedData = Literal["error", "continue", "never"]
+_GO_ON = 'To train on what this epoch has not served yet, pass on_changed_data="continue".'
+_STORED_ANYWAY = ("first_batch", "batches_per_epoch")  # these show another shuffle, which a stored stage does not mind
+_OF_ROWS = ("rows", "lengths", "batch_cost", "padding", *_STORED_ANYWAY)
 
 
-class Checkpoint(NamedTuple):
-    """Holds what a checkpoint's `trainer_state.json` says."""
+class Change(NamedTuple):
+    """Counts the tokens of a change, with special tokens, and holds the number of steps before it."""
 
-    folder: Path
-    step: int
-    total: int
-    epoch: float
-    facts: Facts
-
-    @classmethod
-    def read(cls, folder: Any) -> "Checkpoint | None":
-        """Read a checkpoint's folder. Return None if there is none with a state."""
-        if not folder or not Path(folder, STATE_FILE).is_file():
-            return None
-        state = json.loads(Path(folder, STATE_FILE).read_text("utf-8"))
-        facts = _stored_facts(state.get("stateful_callbacks") or {})
-        return cls(Path(folder), state["global_step"], state["max_steps"], state["epoch"] or 0, facts)
-
-    @property
-    def starts(self) -> list[Start]:
-        return [Start(*start) for start in self.facts.get("starts", [Start()])]
+    what: str
+    new: int
+    gone: int
+    left: int  # in this epoch
+    old_total: int
 
 
-class ResumeCheck:
-    """Compares a run's facts with those of its checkpoint, if it has one, and saves them for later checkpoints.
-
-    The facts named in `may_differ` are not compared, and `advice` goes into the error for other rows.
-    """
-
-    def __init__(self, args: Any, state: Any, may_differ: tuple[str, ...], advice: str) -> None:
-        self._args, self._state, self._advice = args, state, advice
-        self.stored = stored = _stored_facts(state.stateful_callbacks)
-        compared = {name: value for name, value in stored.items() if name not in may_differ}
-        self._compared = {} if args.ignore_data_skip else compared
-        self._is_version_1 = stored["version"] == 1 and not args.ignore_data_skip
-        self._facts: Facts = {"version": STATE_VERSION, "corrections": CORRECTIONS, "ranks": args.world_size}
-        self._runs = self._tokens = self._checksum = 0  # of a stream's token index, as far as it has been followed
-
-    def check_dataset(self, dataset: Rows | None, order: Facts) -> None:
-        """Check the order, and the rows if the dataset is ours. Every rank must call it."""
-        if dataset is not None:
-            check_ranks(dataset.fingerprint)
-            self._check_rows({"fingerprint": dataset.fingerprint}, dataset)
-            if self._is_version_1 and order.get("padding"):  # it did not count against the budget then
-                self._refuse(["other batches"], dataset)
-        if order:
-            self._check(order)
-
-    def check_stream(self, reader: StreamReader, order: Facts) -> None:
-        """Check a stream's order and rows, although the checkpoint may be older than the end of tokenizing.
-
-        Such a checkpoint has the files' number and size, and a checksum of all that was tokenized by then. So every
-        row that was trained on is compared, and a change that passes gives just the run that the new files would give.
-        """
-        if self._is_version_1 and was_seeded(reader.stream):
-            self._refuse([_WORDS["stream_seed"]], reader.stream.dataset)
-        self._check(order)
-        if "fingerprint" in self._compared:
-            reader.finish()
-            self._check_rows({"fingerprint": reader.stream.fingerprint}, reader.stream.dataset)
-            return
-        corpus = reader.table.corpus
-        files = corpus.listing.files
-        self._check({"files": f"{len(files):,} of {sum(file.stamp()[0] or 0 for file in files):,} bytes"})
-        if "tokenized" in self._compared:
-            rows, tokens = self._compared["tokenized"]
-            reader.wait(rows + 1)
-            first_rows = _hash_of_rows(reader, corpus.token_index.checksum_of_first(tokens))
-            self._check_rows({"first_rows": first_rows}, reader.stream.dataset)
-            if "corrections" not in self.stored and reader.table.chunking.layout.unwrapped:
-                self._refuse([_WORDS["first_rows"]], reader.stream.dataset)
-
-    def follow_stream(self, reader: StreamReader) -> None:
-        """Save a checksum of what is tokenized by now, or the fingerprint once all is. It does not wait."""
-        if "fingerprint" in self._facts:
-            return
-        if reader.size():
-            self.save({"fingerprint": reader.stream.fingerprint})
-            return
-        new = [(run.checksum, run.tokens) for run in reader.table.corpus.token_index.runs[self._runs :]]
-        self._checksum = combine([(self._checksum, self._tokens), *new])
-        self._runs += len(new)
-        self._tokens += sum(tokens for _, tokens in new)
-        tokenized = [reader.table.chunking.rows, self._tokens]
-        self.save({"tokenized": tokenized, "first_rows": _hash_of_rows(reader, self._checksum)})
-
-    def _check(self, facts: Facts) -> None:
-        """Refuse facts that differ from the checkpoint's, or else save them. One that the checkpoint lacks passes."""
-        if changes := differences(self._compared, facts):
-            self._refuse(changes)
-        self.save(facts)
-
-    def _check_rows(self, facts: Facts, dataset: Rows) -> None:
-        """Do `_check` for facts about the rows, which a correction may have changed."""
-        if changes := differences(self._compared, facts):
-            self._refuse(changes, dataset)
-        self._advice = ""
-        self.save(facts)
-
-    def _refuse(self, changes: list[str], dataset: Rows | None = None) -> None:
-        corrections = "" if dataset is None else corrections_since(self.stored, dataset)
-        advice = f"{corrections} {self._advice}".strip()
-        raise ValueError(
-            f"The checkpoint was trained with {' and '.join(changes)}, so its place in the epoch means nothing "
-            f"here. {advice + ' Or restore' if advice else 'Restore'} what it had, or set "
-            "ignore_data_skip=True to go on from the start of the epoch, which repeats some rows and misses others."
-        )
-
-    def save(self, facts: Facts) -> None:
-        """Put facts into the state that the next checkpoint gets."""
-        self._facts |= facts
-        self._state.stateful_callbacks[STATE_KEY] = self._facts
+def begin(run: Run, checkpoint: Checkpoint | None, on_changed_data: OnChangedData, restarts: bool) -> Change | None:
+    """Lay out the stages with which a run starts or goes on. With `restarts`, its epoch is served from its start."""
+    if not (checkpoint and checkpoint.step):
+        run.history.settings = settings_of(run.table)
+        if not run.is_sampling:
+            run.note_start(0)
+        return None
+    stored = load(run, checkpoint)
+    changes, are_rows_same = differences_from(run, checkpoint, stored)
+    earlier, run.history.settings = run.history.settings, settings_of(run.table)
+    if changes and not run.stages:
+        run.stages.append(Stage(0, checkpoint.step, int(checkpoint.epoch), 0))
+    if not changes and not restarts:
+        return _go_on(run, checkpoint, stored)
+    if restarts:
+        _restart(run, checkpoint.step, keeps_epoch=not changes)
+        return None
+    if on_changed_data != "continue":
+        settings = [] if are_rows_same else changed_settings(earlier, run.history.settings, "free")
+        settings += [] if are_rows_same else changed_settings(earlier, run.history.settings, "fixed")
+        refuse(changes + settings, _advice(run, checkpoint, stored, are_rows_same, settings))
+    if not _has_record(run):
+        raise ValueError(f"{stored.get('advice', '')} {_no_record(checkpoint)}".strip())
+    if fixed := changed_settings(earlier, run.history.settings, "fixed") or stored.get("fixed settings"):
+        cause = f"the checkpoint was trained with {fixed[0]}, so its rows cannot be compared with these"
+        raise ValueError(f"{_cannot_continue(cause)} {stored.get('advice', '')}".strip())
+    return _serve_rest(run, checkpoint, "The data has" if not are_rows_same else "The order has")
 
 
-def check_ranks(fingerprint: str) -> None:
-    """Refuse ranks whose rows differ. Every rank must call it at the same step."""
-    found = gather_object([fingerprint])
-    if odd := [rank for rank, other in enumerate(found) if other != found[0]]:
-        raise ValueError(
-            f"Rank(s) {odd} have other rows than rank 0 (another fingerprint), so some would be lost or repeated. "
-            "Give every rank the same files, tokenizer and options; the Trainer divides the rows itself. "
-            "To go on regardless, leave out ExactStepsCallback."
-        )
+def load(run: Run, checkpoint: Checkpoint) -> Facts:
+    """Give the run a checkpoint's history, and return its facts in today's form."""
+    stored = migrate.upgrade(checkpoint, run)
+    if "history" in stored:
+        run.history.load(checkpoint.folder / FOLDER, stored["history"])
+        run.is_sampling &= "fingerprints" not in stored
+    elif not run.stages:  # it has no history, so its steps can only be computed
+        run.end_sampling()
+    return stored
 
 
-def order_facts(loader: Any, dataset: Rows | RowStream | None, global_batch: int, args: Any) -> Facts:
-    """Return what decides a dataloader's order, or nothing if neither it nor its dataset is ours."""
-    if isinstance(dataset, RowStream):
-        return stream_facts(dataset, global_batch, max(args.dataloader_num_workers, 1))
-    if isinstance(sampler := getattr(loader, "batch_sampler", None), OrderSampler):
-        return sampler.order.facts()
-    if dataset is None:
-        return {}
-    for sampler in wrapped(loader, "batch_sampler"):
-        if isinstance(sampler, TokenBatchSampler):  # in a subclass of the stock Trainer
-            return sampler.order.facts() | fixed_size_facts(global_batch)
-    strategy = sampling_strategy(args)
-    return {
-        "sampler": "stock" if strategy in ("random", "sequential") else strategy,
-        "shuffle": strategy != "sequential",
-        "data_seed": None if strategy == "sequential" else data_seed(args),
-        "drop_last": args.dataloader_drop_last,
-        **fixed_size_facts(global_batch),
-    }
+def differences_from(run: Run, checkpoint: Checkpoint, stored: Facts) -> tuple[list[str], bool]:
+    """Describe all that keeps a run from going on in the checkpoint's stage, and tell whether the rows are the same."""
+    if run.is_sampling:
+        changes = differences(stored, {"files": size_of_files(run.table)})
+        are_rows_same = not changes and _has_same_samples(run, stored)
+    else:
+        changes, are_rows_same = [], has_same_rows(stored, run.table, stored.get("phases_begun", 1))
+    ignored = _OF_ROWS if not are_rows_same else _STORED_ANYWAY if "history" in stored else ()
+    facts = {name: value for name, value in run.order_facts().items() if name not in ignored}
+    return (changes or ([] if are_rows_same else [OTHER_ROWS])) + differences(stored, facts), are_rows_same
 
 
-def differences(stored: Facts, facts: Facts) -> list[str]:
-    """Describe each fact that is not as stored. One that was not stored passes."""
-    return [
-        _WORDS.get(name, f"another {name}") + ("" if _HASH.fullmatch(str(value)) else f" ({stored[name]}, now {value})")
-        for name, value in facts.items()
-        if stored.get(name, value) != value
-    ]
+def facts_of(run: Run, steps_done: int) -> Facts:
+    """Return what a checkpoint's state holds of a run's data."""
+    if run.is_sampling:
+        samples = [[source.documents.index.tokens, source.fingerprint] for source in run.samples]
+        return run.order_facts() | {"files": size_of_files(run.table), "samples": samples}
+    facts = run.order_facts() | {"phases_begun": run.stage_at(steps_done - 1).phase + 1 if steps_done else 1}
+    return facts | ({"fingerprints": run.table.phase_fingerprints()} if run.table.sources else {})
 
 
-def _stored_facts(stateful_callbacks: dict[str, Any]) -> Facts:
-    """Return a state's facts in today's form. Version 1 had only `global_batch`: a number, or a budget in words."""
-    stored = stateful_callbacks.get(STATE_KEY, {"version": STATE_VERSION})
-    if stored["version"] > STATE_VERSION:
-        raise ValueError("The checkpoint was written by a newer hf_multifile. Upgrade to resume it.")
-    facts = dict(stored)
-    if stored["version"] == 1 and "global_batch" in stored:
-        if match := _VERSION_1_BUDGET.fullmatch(str(facts.pop("global_batch"))):
-            numbers = {name: json.loads(text.replace("None", "null")) for name, text in match.groupdict().items()}
-            return facts | {"batching": "budget", **numbers}
-        return facts | fixed_size_facts(stored["global_batch"])
-    return facts
+def require_continuable(dataset: Any, args: Any) -> None:
+    """Refuse "continue" at once for a run in which a change of the data could not even be noticed."""
+    if args.ignore_data_skip:
+        raise ValueError(_cannot_continue("ignore_data_skip serves the epoch from its start. Leave out one of the two"))
+    if not isinstance(rows_of(dataset), Rows) or is_customized(rows_of(dataset)):
+        cause = "the dataset is not one of hf_multifile or overrides __getitem__, so its tokens are not known"
+        raise ValueError(_cannot_continue(cause))
 
 
-def _hash_of_rows(reader: StreamReader, checksum: int) -> str:
-    """Hash the checksum of a stream's first tokens together with the options that make rows of them."""
-    table = reader.table
-    return digest(checksum, table.kind.name, table.shape(), max(table.options.min_tokens, 1))
+def held_out_so_far(run: Run, evaluation: Any) -> tuple[Any, int]:
+    """Narrow one or several evaluation datasets to what every start has held out. Also count the tokens that go."""
+    if isinstance(evaluation, Mapping):
+        found = {name: held_out_so_far(run, each) for name, each in evaluation.items()}
+        kept = {name: each for name, (each, _) in found.items() if each is not None}
+        lost = sum(tokens for _, tokens in found.values())
+        return (kept or None) if lost else evaluation, lost
+    starts = [_start(run, each) for each in run.history.starts[:-1] if _is_described(run, each)]
+    if not (starts and isinstance(evaluation, Rows)):
+        return evaluation, 0
+    table, lost = still_held_out(table_of(evaluation), starts)
+    return None if table is None else with_table(evaluation, table), lost
+
+
+def _go_on(run: Run, checkpoint: Checkpoint, stored: Facts) -> Change | None:
+    """Go on in the checkpoint's stage. The phases that have not begun may be others."""
+    left = run.cut_at(checkpoint.step)
+    last = run.stages[-1]
+    if run.is_sampling:
+        run.go_on_with(left)
+        return None
+    if run.keeps_all:
+        _complete(run)
+    run.note_start(checkpoint.step)
+    if has_same_rows(stored, run.table):
+        run.go_on_with(left)
+        return None
+    if last.epoch:
+        raise ValueError("A phase can only follow the first epoch, and the checkpoint lies in a later one.")
+    run.go_on_with([stage for stage in left if stage.phase == last.phase])
+    kept, before = len(run.stages), sum(_tokens_in(run, stage) for stage in left if stage.phase > last.phase)
+    if len(run.table.phase_rows()) > last.phase + 1:
+        run.add_rest(last.phase + 1) if run.history.origin[0] else run.add_epochs(0, last.phase + 1)
+    run.history.origin = (1, run.steps) if run.history.origin[0] else (0, 0)
+    after = sum(_tokens_in(run, stage) for stage in run.stages[kept:])
+    return Change("The later phases have", after, before, _tokens_left(run, checkpoint.step), checkpoint.total)
+
+
+def _serve_rest(run: Run, checkpoint: Checkpoint, what: str) -> Change:
+    run.cut_at(checkpoint.step)
+    if (phase := run.stages[-1].phase) >= (phases := len(run.table.phase_rows())):
+        raise ValueError(_cannot_continue(f"the checkpoint is in phase {phase + 1}, and the dataset has only {phases}"))
+    starts, run.is_sampling = run.history.starts, False
+    before = _start(run, starts[-1]).trained if starts else run.served_by(run.stages)
+    had = _count_positions(run, starts[-1]) if starts else 0
+    new, total = count_unseen(Joined(list(run.table.sources)), before)
+    run.note_start(checkpoint.step)
+    run.add_rest()
+    return Change(what, new, max(had - total + new, 0), _tokens_left(run, checkpoint.step), checkpoint.total)
+
+
+def _restart(run: Run, step: int, keeps_epoch: bool) -> None:
+    """Serve an epoch from its start. With other data, that is the epoch in which the step would lie."""
+    run.is_sampling = False
+    number = run.epoch_at(step).number if keeps_epoch else step // max(sum(run.phase_steps), 1)
+    run.cut_at(step)
+    run.history.origin = run.history.origin if keeps_epoch else (0, 0)
+    run.note_start(step)
+    run.add_epochs(number)
+
+
+def _complete(run: Run) -> None:
+    """Describe in full the sources of which `on_changed_data="never"` has stored nothing, where the run has them."""
+    described = run.history.parts
+    own = {described[key]["fingerprint"]: described[key] for key in run.own_parts}
+    for part in (part for part in described.values() if "spans" not in part):
+        part |= own.get(part["fingerprint"], {}) | {"name": part["name"]}
+
+
+def _has_same_samples(run: Run, stored: Facts) -> bool:
+    """Draw a stream's samples again. Each holds the earlier ones, so every row that was trained on is compared."""
+    assert run.stream
+    run.samples.clear()
+    for tokens, fingerprint in stored["samples"]:
+        if not (source := run.stream.sample(tokens)) or source.fingerprint != fingerprint:
+            return False
+        run.samples.append(source)
+    return True
+
+
+def _advice(run: Run, checkpoint: Checkpoint, stored: Facts, are_rows_same: bool, settings: list[str]) -> str:
+    """Say which files differ, and how to go on."""
+    dataset = rows_of(run.dataset)
+    if not isinstance(dataset, Rows):
+        return ""
+    advice = [stored.get("advice", "")]
+    if not are_rows_same and not run.is_sampling and (old := stored.get("checksums") or _checksums(run)):
+        new = {name: value for each in run.table.sources for name, value in each.documents.file_checksums().items()}
+        advice.append(changed_files(old, new, settings))
+    if not is_customized(dataset):
+        advice.append(_GO_ON if _has_record(run) else _no_record(checkpoint))
+    return " ".join(filter(None, advice))
+
+
+def _checksums(run: Run) -> dict[str, int]:
+    last = [run.history.parts[key] for start in run.history.starts[-1:] for key in start["parts"]]
+    found = (run.history.value(part["tokens"])["checksums"] for part in last if "tokens" in part)
+    return {name: value for each in found for name, value in each.items()}
+
+
+def _has_record(run: Run) -> bool:
+    """Tell whether the history says, by content, what the last epoch has served."""
+    stages = [stage for stage in run.stages if stage.begins == run.stages[-1].begins]
+    is_described = all("spans" in run.history.parts[key] for stage in stages for key in stage.parts)
+    return bool(stages) and is_described and all(stage.parts or stage.served for stage in stages)
+
+
+def _is_described(run: Run, start: dict[str, Any]) -> bool:
+    return "trained" in start or all("spans" in run.history.parts[key] for key in start["parts"])
+
+
+def _start(run: Run, start: dict[str, Any]) -> Start:
+    history = run.history
+    if "trained" in start:
+        return Start(start["names"], *(parts.stored_content(history, start[name]) for name in ("known", "trained")))
+    names = [history.parts[key]["name"] for key in start["parts"]]
+    return Start(names, parts.known_to(history, start["parts"]), parts.trained_on(history, start["parts"]))
+
+
+def _count_positions(run: Run, start: dict[str, Any]) -> int:
+    every = (run.history.array(run.history.parts[key]["spans"]) for key in start["parts"])
+    return start.get("positions", 0) + sum(
+        int(each["stop"].sum() - each["start"].sum() - each["context"].sum()) for each in every
+    )
+
+
+def _tokens_in(run: Run, stage: Stage) -> int:
+    is_described = all("rows" in run.history.parts[key] for key in stage.parts)
+    return run.count_tokens(stage) if is_described else 0
+
+
+def _tokens_left(run: Run, step: int) -> int:
+    return sum(_tokens_in(run, stage) for stage in run.stages if stage.first >= step)
+
+
+def _no_record(checkpoint: Checkpoint) -> str:
+    return (
+        f"{printable(str(checkpoint.folder))} has no record of what was seen, since it is from version 0.2.0 or "
+        'earlier, from a stock Trainer, or from on_changed_data="never". '
+        "One resume with MultiFileTrainer on the unchanged files and settings gives the run one."
+    )
+
+
+def _cannot_continue(reason: str) -> str:
+    return f'on_changed_data="continue" cannot serve this run: {printable(reason)}.'

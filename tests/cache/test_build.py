@@ -189,15 +189,16 @@ def test_a_bad_record_has_its_line(name, pack, tok):
 def test_a_stream_gets_the_rows_of_an_unfinished_job(tok, processes):
     processes(in_workers.block_in_the_fifth_piece)
     write_long_jobs()
-    stream = iter(MultiFileDataset("*.gz", tok, 8, num_proc=2).stream(2, 2))
-    assert next(stream)["input_ids"].tolist() in (MANY[0][:8], MANY[0][8:16])
+    stream = iter(MultiFileDataset("*.gz", tok, 8, num_proc=2).stream(2))
+    first = next(stream)["input_ids"].tolist()
     stream.close()
+    assert text(first) in " </s> ".join(map(text, MANY))
 
 
 @pytest.mark.slow
 def test_the_processes_end_with_the_work_although_nobody_asks_the_stream(tok, processes):
     processes(in_workers.make_pieces_slowly)
-    stream = iter(MultiFileDataset(WRITERS["a.jsonl"](), tok, 8, num_proc=2).stream(2, 2))
+    stream = iter(MultiFileDataset(WRITERS["a.jsonl"](), tok, 8, num_proc=2).stream(2))
     next(stream)
     assert len(workers_of(psutil.Process())) == 2
     wait_until(lambda: not any(thread.name == "hf_multifile" for thread in threading.enumerate()))

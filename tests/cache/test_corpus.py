@@ -7,7 +7,6 @@ import struct
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 import transformers
 from helpers import documents, jsonl, number_tokenizer, pieces, rows, text, write
@@ -15,10 +14,9 @@ from helpers import documents, jsonl, number_tokenizer, pieces, rows, text, writ
 from hf_multifile import BadRecordError, MultiFileDataset
 from hf_multifile.cache.folder import Cache, folders, prune
 from hf_multifile.cache.format import Memo, Origin, Piece, Run, header
-from hf_multifile.cache.index import TokenIndex
 from hf_multifile.cache.tokenize import PieceBuilder
 from hf_multifile.cache.worker import Worker
-from hf_multifile.data.layout import DocumentSpecials, Layout
+from hf_multifile.data.rows import table_of
 
 DOCUMENTS = documents(200)
 
@@ -101,13 +99,14 @@ def test_the_summary_tells_what_the_memos_tell(tok, tiny_pieces, cache, monkeypa
 
 def test_pruning_keeps_the_memos_of_a_corpus_in_use(corpus, tok, cache):
     read(tok).prepare()
-    in_use = set(cache.glob("v1/*/*/*"))
+    in_use, arrays = set(cache.glob("v1/*/[mp]*/*")), set(cache.glob("v1/*/arrays/*"))
     read(tok, write("other.txt", "77")).prepare()
     for path in cache.rglob("*"):
         os.utime(path, (1, 1))
     read(tok).prepare()
     assert prune(folders(None)[0], 30) > 0
-    assert set(cache.glob("v1/*/*/*")) == in_use
+    assert set(cache.glob("v1/*/[mp]*/*")) == in_use
+    assert set() < set(cache.glob("v1/*/arrays/*")) <= arrays
 
 
 def test_only_added_and_edited_files_are_redone(corpus, tok, cache):
@@ -209,16 +208,17 @@ def test_format_1_is_as_documented(tok, cache):
     meta = b'{"engine":"words","parts":{"%s":[0,2,0,null,0]}}' % piece.name.encode()
     start = struct.pack("<8sIIQQQQ", b"HFMULTI\0", 1, 2, 4, 2, 1, len(meta))
     assert piece.read_bytes() == start + struct.pack("<6I4H", 0, 2, 4, 1, 3, 1, 5, 6, 7, 1) + meta
-    assert (piece.parent.parent.name, piece.name, dataset.fingerprint) == (
+    assert (piece.parent.parent.name, piece.name) == (
         "3b62345ba10d77c7a282b4283891cfa1",
         "e53e69190aa7c6c376aaecbe643f2049",
-        "f0d8a6d57ea0d9f69d0b0067da38b151",
     )
 
 
-def test_a_cache_of_more_than_2_to_the_32_tokens(tmp_path):
-    size, store = 2**31 + 5, TokenIndex(Cache(tmp_path), ["a"])
-    (tmp_path / "pieces").mkdir()
+def test_a_cache_of_more_than_2_to_the_32_tokens(tok):
+    size, dataset = 2**31 + 5, MultiFileDataset(write("a.txt", "5"), tok, 2**16 + 1, drop_remainder=False)
+    (corpus,) = table_of(dataset).corpora
+    corpus.finish()
+    (store := corpus.token_index).clear()
     for number in range(3):
         with open(store.cache.piece_path(str(number)), "wb") as file:
             file.write(header(2, size, 1, 0, 2) + struct.pack("<3IH", 0, size, number + 1, 10 + number))
@@ -226,11 +226,8 @@ def test_a_cache_of_more_than_2_to_the_32_tokens(tmp_path):
             file.write(struct.pack("<H", 20 + number) + b"{}")
             run = Run(str(number), file.tell(), 0, 1, size, 0, 0, False, False)
         store.append(Memo([run], [Origin(0, "", 0, 1)]))
-    layout = Layout(store, DocumentSpecials(suffix=(1,)), 1)
-    layout.extend()
-    edge = 2 * (size + 1)
-    assert (layout.length, edge > 2**32) == (3 * (size + 1), True)
-    assert layout.read(edge - 3, edge + 2).tolist() == [0, 21, 1, 12, 0]
-    assert layout.read(layout.length - 2, layout.length).tolist() == [22, 1]
-    assert np.array_equal(layout.documents.offsets, np.arange(4) * (size + 1))
-    assert [store.locate(entry).line for entry, *_ in layout.portions(edge - 3, edge + 2)] == [2, 3]
+    row, at = divmod(edge := 2 * (size + 1), 2**16 + 1)
+    assert edge > 2**32 and (dataset.report.tokens_served, dataset.report.tokens_added) == (3 * size, 3)
+    assert dataset[row]["input_ids"][at - 3 : at + 2].tolist() == [0, 21, 1, 12, 0]
+    assert dataset[-1]["input_ids"][-2:].tolist() == [22, 1]
+    assert [line for _, line in dataset.locate(row)] == [2, 3]

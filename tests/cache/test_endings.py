@@ -146,7 +146,7 @@ from hf_multifile.reading import slices
 
 def leave_a_stream_open():
     global stream
-    stream = iter(dataset.stream(2, 2))
+    stream = iter(dataset.stream(2))
     next(stream)
     while not pathlib.Path("../go on").exists():
         time.sleep(0.02)

@@ -74,7 +74,7 @@ def test_rows_equal_a_plain_computation_and_every_token_is_counted(max_length, t
     assert found == expected and (chunking or list(found) == list(expected))
     assert dataset.lengths.tolist() == list(map(len, rows(dataset))) and dataset.lengths.max() <= max_length
     assert ("lose every answer" in caplog.text) == (len(expected) < len(fitting))
-    reports = [side.report for side in dataset.train_test_split(0.3).values()]
+    reports = [side.report for side in dataset.train_test_split(0.3, by="row").values()]
     for each in [dataset.report], reports:
         assert sum(report.tokens for report in each) == sum(len(ids) for ids, _ in whole.values())
         assert sum(report.tokens_served for report in each) == dataset.lengths.sum()
@@ -165,7 +165,7 @@ def test_load_dataset_and_the_flags():
         train, evaluation = data.build(TOKENIZER)
         assert rows(train, "labels") == rows(chat(train_on="last", chunking=chunking), "labels")
         assert rows(evaluation) == rows(chat(train_on="last", chunking=chunking, too_long="truncate"))
-    for flag in ("--mlm", "--pairs", "--streaming", "--chunking split"):
+    for flag in ("--mlm", "--pairs", "--chunking split"):
         with pytest.raises(ValueError, match=f"--chat .* {flag}"):
             parser.parse_args_into_dataclasses(f"{flags} {flag}".split())
 

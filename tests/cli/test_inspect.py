@@ -358,24 +358,25 @@ def test_unlike_sources_are_described_and_judged_by_name(inspect, page):
 sources:
   web: {train_data_files: [a.jsonl]}
   idle: {train_data_files: a.jsonl}
-  "talk\\e": {train_data_files: chat.jsonl, chat: true, chat_template: t.jinja}
+  talk: {train_data_files: chat.jsonl, chat: true, chat_template: t.jinja}
   lines: {train_data_files: b.txt, line_by_line: true, encoding: utf-16}
-weights: {web: 100, "talk\\e": 1, lines: 1}
+weights: {web: 100, talk: 1, lines: 1, idle: 0}
 """
     flags = f"--train_data_config {write('data.yaml', config)} --block_size 16"
     found = inspect(flags)
     assumed = {name: (each["kind"], each["chunking"]) for name, each in found["assumed_by_source"].items()}
-    assert assumed == {"web": ("causal", "concat"), "talk\x1b": ("chat", None), "lines": ("causal", "truncate")}
+    assert assumed == {"web": ("causal", "concat"), "talk": ("chat", None), "lines": ("causal", "truncate")}
     assert found["sources"] == ["a.jsonl", "a.jsonl", "chat.jsonl", "b.txt"]
     assert [each["of"] for each in found["document_lengths"]] == ["document", "conversation"]
     check_histogram(found["document_lengths"][1], [8, 47], 16)
     of_talk, of_mix = found["warnings"]
-    assert (of_talk["source"], of_talk["share"]) == ("talk\x1b", 0.5) and "Pass max_length=47" in of_talk["message"]
+    assert (of_talk["source"], of_talk["share"]) == ("talk", 0.5) and "Pass max_length=47" in of_talk["message"]
     assert of_mix["message"].endswith("Change weights, or set total_tokens.")
     shown = page(f"{flags} --row", *map(str, range(found["report"]["rows"])))
     assert "Assumed for source lines\n  files           b.txt\n  format          text (1 file), in utf-16\n" in shown
-    assert "of source talk\\x1b\n  chat.jsonl, line 1\n    <s> 6 10 </s> <s> 7⟦ 11 </s>⟧\n" in shown
-    assert "\x1b" not in shown
+    assert "of source talk\n  chat.jsonl, line 1\n    <s> 6 10 </s> <s> 7⟦ 11 </s>⟧\n" in shown
+    write("data.yaml", config.replace("talk:", '"talk\\e":'))
+    assert "a source's name must be free of control characters" in page(flags, status=1)
 
 
 def test_the_phases_are_the_trainers(inspect, page, tok):
@@ -412,7 +413,7 @@ def test_duplicates_and_leaks_come_with_both_places(copies, warns, inspect, page
     assert ["a.jsonl, line 41 equals a.jsonl, line 8" in each["message"] for each in train["warnings"]] == [
         True
     ] * warns
-    assert (held["leaks"]["documents"], kinds(held), held["warnings"][0]["share"]) == (1, ["leaks"], 0.25)
+    assert (held["leaks"]["documents"], kinds(held), held["warnings"][0]["share"]) == (1, ["leaks"], 11 / 17)
     assert "held.jsonl, line 2 equals a.jsonl, line 4" in held["warnings"][0]["message"]
     assert f"Duplicates\n  in training     {copies} documents, with " in page(flags)
     clean = orjson.loads(page(f"{flags} --deduplicate --json"))

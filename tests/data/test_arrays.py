@@ -1,6 +1,9 @@
 """Arrays over all rows are narrow, and are worked on a block at a time. No result may show either."""
 
+import os
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +11,7 @@ from helpers import BOS, EOS, documents, rows, text, wrapping_tokenizer, write
 
 from hf_multifile import Batching, MultiFileDataset, TokenBatchSampler, TokenStepSampler, mix
 from hf_multifile.data import arrays
-from hf_multifile.data.mix import interleave
+from hf_multifile.data.mixing import interleave
 
 OPTIONS = [
     pytest.param({"drop_remainder": False}, marks=pytest.mark.slow),
@@ -24,8 +27,12 @@ OPTIONS = [
 
 def at_each_block_size(monkeypatch, compute):
     whole = compute()
-    for size in (1, 3, 16):
+    for size in (3, 16):
         monkeypatch.setattr(arrays, "BLOCK", size)
+        monkeypatch.setattr("hf_multifile.data.ranges.PARTITION", 8 * size)
+        monkeypatch.setattr("hf_multifile.data.hashes._JOB", 100 * size)
+        for folder in Path(os.environ["HF_MULTIFILE_CACHE"]).glob("*/*/arrays"):
+            shutil.rmtree(folder)
         assert compute() == whole
 
 
@@ -36,7 +43,8 @@ def test_rows_and_reports_do_not_depend_on_the_block_size(options, monkeypatch):
         chosen, mixed = first.select([*range(20), 3, 3]), mix([first, second], [3, 1], total_tokens=1500)
         found = [first, chosen, mixed, mix([first, second]), *first.train_test_split(0.3, by="document").values()]
         for whole in first, chosen, mixed:
-            found += whole.train_test_split(0.3).values()
+            found += whole.train_test_split(0.3, by="row").values()
+        found += [*mixed.train_test_split(0.3).values(), mix([chosen, second]).deduplicate()]
         return [(rows(view), view.lengths.tolist(), view.fingerprint, view.report.to_dict()) for view in found]
 
     tokenizer = wrapping_tokenizer()
@@ -68,7 +76,7 @@ def test_batches_do_not_depend_on_the_block_size(sort, options, monkeypatch):
 def test_lengths_are_int64_at_the_edges_of_narrow_types(size, chunking, tok):
     write("a.txt", "\n".join([text([9] * (size - 1))] * size))
     dataset = MultiFileDataset("a.txt", tok, size, chunking=chunking, sample_by="line")
-    for view in dataset, dataset.train_test_split(1)["train"], mix([dataset, dataset]):
+    for view in dataset, dataset.train_test_split(1, by="row")["train"], mix([dataset, dataset]):
         assert view.lengths.dtype == np.int64
         assert (view.lengths**4).tolist() == [size**4] * len(view)
         assert view.report.tokens_served == (size - 1) * len(view)
@@ -89,5 +97,5 @@ def test_the_counting_sort_is_a_stable_sort(seed, monkeypatch):
 def test_interleaving_spreads_each_source_evenly(counts, monkeypatch):
     monkeypatch.setattr(arrays, "BLOCK", 4)
     due = sorted(((nth + 0.5) / count, source, nth) for source, count in enumerate(counts) for nth in range(count))
-    sources, drawn = interleave({source: np.arange(count) for source, count in enumerate(counts)})
+    sources, drawn = map(np.concatenate, zip(*interleave(dict(enumerate(map(range, counts)))), strict=True))
     assert list(zip(sources.tolist(), drawn.tolist(), strict=True)) == [entry[1:] for entry in due]

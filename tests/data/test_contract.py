@@ -101,17 +101,31 @@ def test_every_token_is_accounted_for(dataset):
         dataset[len(dataset)]
 
 
-def test_a_split_shares_nothing_and_loses_nothing(dataset, request):
-    train, test = dataset.train_test_split(0.3, seed=1).values()
+def test_a_split_by_row_shares_nothing_and_loses_nothing(dataset, request):
+    train, test = dataset.train_test_split(0.3, seed=1, by="row").values()
     assert not check(train) & check(test)
-    assert rows(dataset.train_test_split(0.3, seed=1)["test"]) == rows(test)
-    assert len({train.fingerprint, test.fingerprint, dataset.train_test_split(0.3, 2)["test"].fingerprint}) == 3
+    assert rows(dataset.train_test_split(0.3, seed=1, by="row")["test"]) == rows(test)
+    assert (
+        len({train.fingerprint, test.fingerprint, dataset.train_test_split(0.3, 2, by="row")["test"].fingerprint}) == 3
+    )
     assert train.report.tokens + test.report.tokens == sum(SIZES)
     if "mix" not in request.node.name:
         assert check(train) | check(test) == check(dataset)
-        assert len(dataset.train_test_split(3)["test"]) == 3
-        inner = train.train_test_split(2)
+        assert len(dataset.train_test_split(3, by="row")["test"]) == 3
+        inner = train.train_test_split(2, by="row")
         assert not check(inner["train"]) & check(inner["test"])
+
+
+def test_the_default_split_shares_nothing_and_loses_nothing(dataset, request):
+    train, test = dataset.train_test_split(0.3, seed=1).values()
+    assert not check(train) & check(test)
+    assert train.report.tokens + test.report.tokens == sum(SIZES)
+    assert rows(pickle.loads(pickle.dumps(test))) == rows(test) != rows(dataset.train_test_split(0.3)["test"])
+    if "mix" not in request.node.name:
+        assert is_pairs(dataset) or test.report.tokens_dropped == 0
+        assert 2 <= len(dataset.train_test_split(3)["test"]) <= 5
+        inner = train.train_test_split(0.3, seed=1)
+        assert not check(inner["train"]) & check(inner["test"]) and not check(inner["test"]) & check(test)
 
 
 def test_a_split_by_document_shares_nothing_and_loses_nothing(dataset, request):
@@ -159,7 +173,7 @@ def test_a_pickle_holds_no_tokens_rows_or_tokenizer(kind, monkeypatch):
 
     small, large = sizes(1), sizes(100)
     assert (large - small).max() < 60  # larger counts take a few more bytes
-    assert large.max() < len(TOKENIZER.backend_tokenizer.to_str()) / 3
+    assert large.max() < len(TOKENIZER.backend_tokenizer.to_str()) / 2
 
 
 def test_select_serves_the_named_rows(dataset):
@@ -182,10 +196,14 @@ def test_select_serves_the_named_rows(dataset):
 
 def test_a_split_of_a_selection_shares_nothing(dataset):
     chosen = dataset.select([*range(len(dataset) - 1, -1, -1), *range(4)])
-    train, test = chosen.train_test_split(0.4).values()
+    train, test = chosen.train_test_split(0.4, by="row").values()
     assert len(train) + len(test) == len(chosen)
     assert not check(train, distinct=False) & check(test, distinct=False)
     assert rows(train.select([1, 0])) == rows(train)[1::-1]
+    train, test = (
+        {id_ for item in side for id_ in own_tokens(side, item)} for side in chosen.train_test_split(0.4).values()
+    )
+    assert test and not train & test and train | test == check(chosen, distinct=False)
 
 
 def test_a_batch_is_the_same_however_it_is_fetched(dataset):

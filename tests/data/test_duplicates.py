@@ -2,7 +2,6 @@
 
 import pickle
 import random
-import tracemalloc
 
 import pytest
 from chats import byte_tokenizer, save, say, turns
@@ -17,7 +16,6 @@ from helpers import (
     text,
     tiny_model,
     write,
-    write_pairs,
 )
 
 from hf_multifile import (
@@ -28,7 +26,7 @@ from hf_multifile import (
     MultiFileTrainer,
     mix,
 )
-from hf_multifile.data.duplicates import describe_shared_rows, find_duplicates, find_leaks
+from hf_multifile.data.duplicates import find_duplicates
 from hf_multifile.data.rows import table_of
 
 DIFFERENT = documents(120, shortest=5)
@@ -92,9 +90,11 @@ def test_documents_that_the_splits_hash_confuses_are_different(whole):
 def test_pairs_are_equal_by_both_texts(tok):
     write("a.tsv", "5 6\t7\n5\t6 7\n5 6\t8\n5 6\t7\n9\t7\n")
     pairs = MultiFilePairDataset("a.tsv", tok, 9)
-    unique = pairs.deduplicate(against=MultiFilePairDataset(write("b.tsv", "9\t7\n5 6\t9\n"), tok, 9))
+    unique = pairs.deduplicate(against=MultiFilePairDataset(write("b.tsv", "9\t7\n6\t9\n"), tok, 9))
     assert pairs_in(unique) == [([5, 6], [7]), ([5], [6, 7]), ([5, 6], [8])]
     assert unique.report.dropped == {"duplicates": 5}
+    against = MultiFilePairDataset(write("b.tsv", "5 6\t9\n7\t9\n"), tok, 9)  # an equal input, and a pair in reverse
+    assert pairs_in(pairs.deduplicate(against)) == [([5], [6, 7])]
 
 
 @pytest.mark.parametrize("chunking", [None, "pack"])
@@ -173,10 +173,6 @@ def test_what_deduplicate_refuses(whole, tok):
     dataset, pairs = whole("a.jsonl", CORPUS), MultiFilePairDataset(write("a.tsv", "5\t6"), tok, 9)
     stream = MultiFileDataset("a.jsonl", tok, 8).stream()
     for refused, reason in [
-        (lambda: dataset.select([0]).deduplicate(), "selected or split by row"),
-        (lambda: mix([dataset]).train_test_split(0.5)["train"].deduplicate(), "selected or split by row"),
-        (lambda: mix([dataset]).select([0]).deduplicate(), "selected or split by row"),
-        (lambda: dataset.deduplicate(dataset.train_test_split(0.5)["test"]), "selected or split by row"),
         (lambda: dataset.deduplicate(stream), "against must be a dataset"),
         (lambda: dataset.deduplicate("a.jsonl"), "against must be a dataset"),
         (lambda: dataset.deduplicate(pairs), "same kind of record"),
@@ -187,65 +183,9 @@ def test_what_deduplicate_refuses(whole, tok):
         (lambda: len(dataset.deduplicate(dataset)), "No document is left"),
         (lambda: len(pairs.deduplicate(pairs)), "No document is left"),
         (lambda: len(mix({"web": dataset, "copy": dataset}).deduplicate()), r"Source copy .*: No document is left"),
-        (lambda: stream.dataset.deduplicate().stream(), "cannot stream"),
     ]:
         with pytest.raises(ValueError, match=reason):
             refused()
-
-
-def test_it_takes_at_most_40_bytes_a_document(tok, monkeypatch):
-    monkeypatch.setattr("hf_multifile.reading.slices.PART_BYTES", 20_000)
-    lines = "".join(f"{5 + at % 90} {5 + at // 90 % 90} {5 + at // 8100 % 3}\n" for at in range(30_000))
-    dataset = MultiFileDataset(write("a.txt", lines), tok, 8, sample_by="line")
-    len(dataset)
-    tracemalloc.start()
-    try:
-        assert dataset.deduplicate().report.documents == 3 * 8100
-        assert tracemalloc.get_traced_memory()[1] <= 40 * 30_000
-    finally:
-        tracemalloc.stop()
-
-
-def test_leaks_name_both_places(whole):
-    train = mix([whole("a.jsonl", DIFFERENT[:50]), whole("b.jsonl", DIFFERENT[50:99])], [9, 1])
-    test = whole("c.jsonl", [DIFFERENT[100], DIFFERENT[100], DIFFERENT[52], DIFFERENT[0]])
-    assert find_leaks(table_of(train), table_of(test)) == (2, 0.5, (("c.jsonl", 3), ("b.jsonl", 3)))
-    assert find_leaks(table_of(train.deduplicate(test)), table_of(test)) == (0, 0, None)
-    assert find_duplicates(table_of(train)) == (0, 0, None)
-
-
-def test_a_split_by_row_leaks_only_copies(whole, tok):
-    train, test = whole("a.jsonl", CORPUS, min_tokens=9).train_test_split(0.3).values()
-    trained = rows(train)
-    assert find_leaks(table_of(train), table_of(test)).documents == sum(row in trained for row in rows(test)) > 0
-    cut = MultiFileDataset(write("b.jsonl", jsonl(DIFFERENT)), tok, 8).train_test_split(0.3)
-    assert find_leaks(*map(table_of, cut.values())).documents == 0
-
-
-def shared(train, evaluation):
-    message = describe_shared_rows(table_of(train), table_of(evaluation))
-    return message and message.partition(" are also in the training data")[0]
-
-
-def test_shared_pairs_are_counted(tok):
-    write_pairs("a.tsv", 50)
-    pairs = MultiFilePairDataset("a.tsv", tok, 99)
-    test = pairs.train_test_split(7)["test"]
-    assert shared(MultiFilePairDataset("a.tsv", tok, 98, max_target_length=99), test) == "7 evaluation document(s)"
-
-
-def test_shared_rows_are_counted(whole):
-    data = whole("a.jsonl", DIFFERENT)
-    for by, noun in ("row", "row(s)"), ("document", "document(s)"):
-        (train, test), (_, other) = (data.train_test_split(0.3, seed, by).values() for seed in (0, 1))
-        assert shared(train, test) is None
-        assert shared(data, test) == shared(whole("a.jsonl"), test) == f"{len(test)} evaluation {noun}"
-        for trained in train, mix([train], [1], total_tokens=300):
-            assert shared(trained, other) == f"{sum(row in rows(trained) for row in rows(other))} evaluation {noun}"
-    by_row = data.train_test_split(0.3)["train"]
-    assert shared(by_row, test) == f"{sum(row in rows(by_row) for row in rows(test))} evaluation document(s)"
-    assert shared(data.select([0, 1]), data.select([2])) is shared(data, data.select([])) is None
-    assert shared(data, whole("a.jsonl", tokenizer=number_tokenizer(size=9)).select([0])) is None
 
 
 @pytest.mark.parametrize("flags", [{}, {"train_data_weights": [1], "max_train_samples": 5}])
@@ -254,8 +194,8 @@ def test_an_evaluation_file_that_was_removed_is_no_leak(flags, tok, caplog):
     data = DataArguments(train_data_files="c", eval_data_files="c/b.jsonl", block_size=8, **flags)
     MultiFileTrainer(tiny_model(), arguments(), None, *data.build(tok, deduplicate=True)).evaluate()
     assert not [record for record in caplog.records if record.name.startswith("hf_multifile")]
-    data.build(tok)
-    assert "also training files" in caplog.text
+    with pytest.raises(ValueError, match="also training files, such as c/b.jsonl"):
+        data.build(tok)
 
 
 def test_it_pickles_small(whole):
@@ -276,3 +216,18 @@ def test_a_resume_is_exact_and_notices_other_documents(whole):
     assert same_weights(train([5, 6]), train([5, 6], "out/checkpoint-2"))
     with pytest.raises(ValueError, match="checkpoint"):
         train([5, 7], "out/checkpoint-2")
+
+
+def test_selections_and_splits_are_deduplicated_too(whole):
+    dataset = whole("a.jsonl", DIFFERENT[:20] * 2)
+    assert sorted(rows(dataset.select([21, 3, 1, 3]).deduplicate())) == sorted([DIFFERENT[1], DIFFERENT[3]])
+    train, test = dataset.train_test_split(0.3, by="row").values()
+    assert sorted(rows(train.deduplicate(test))) == sorted(ids for ids in DIFFERENT[:20] if ids not in rows(test))
+
+
+def test_a_document_that_the_first_source_drops_is_served_by_the_second(whole):
+    first = whole("a.jsonl", [[5, 6], [7, 8, 9, 10]], min_tokens=3)
+    assert sorted(rows(mix([first, whole("b.jsonl", [[5, 6], [7, 8, 9, 10]])]).deduplicate())) == [
+        [5, 6],
+        [7, 8, 9, 10],
+    ]

@@ -17,7 +17,6 @@ from helpers import BERT, BOS, EOS, GPT2, MISTRAL, awkward_text, number_tokenize
 from hf_multifile import MultiFileChatDataset, MultiFileDataset, MultiFilePairDataset, mix
 from hf_multifile.data import lines
 from hf_multifile.data.rows import table_of
-from hf_multifile.data.stream import StreamReader
 
 
 def located(dataset):
@@ -73,8 +72,8 @@ def test_portions_tile_every_row(sample_by, options, tiny_pieces):
         write(f"{name}.txt", "\n".join(map(text, some)))
     is_masked, wrap = options.get("mlm"), None if "add_eos" in options else "<s> $A </s>"
     whole = MultiFileDataset("*.txt", number_tokenizer(wrap, 2000), 9, sample_by=sample_by, **options)
-    assert any(run.continued for run in table_of(whole).chunking.layout.token_index.runs) == (sample_by == "document")
-    parts = [*whole.train_test_split(0.4).values(), whole.train_test_split(0.5, by="document")["test"]]
+    assert any(run.continued for run in table_of(whole).documents.index.runs) == (sample_by == "document")
+    parts = [*whole.train_test_split(0.4, by="row").values(), whole.train_test_split(0.5, by="document")["test"]]
     for dataset in whole, *parts, mix({"only": whole}):
         for row, item in enumerate(dataset):
             portions = table_of(dataset).portions(row)
@@ -83,10 +82,9 @@ def test_portions_tile_every_row(sample_by, options, tiny_pieces):
             expected = [each for ids in spans for each in plain_portions(ids.tolist(), documents, is_masked)]
             assert [portion.length for portion in portions] == [length for *_, length in expected]
             for portion, (number, before, _) in zip(portions, expected, strict=True):
-                piece, at = portion.corpus.token_index.stored(portion.entry)
                 file, line = portion.locate()
                 own = documents[(line if sample_by == "line" else int(file[:-4])) - 1]
-                rest = piece.tokens[piece.starts[at] : piece.starts[at + 1]][portion.offset :].tolist()
+                rest = own[portion.offset :]
                 assert (own, rest[0]) == (documents[number - 1], own[before]) if number else rest[:1] in ([], own[:1])
                 assert portion.source == ("only" if hasattr(dataset, "sources") else None)
 
@@ -160,18 +158,12 @@ def test_a_tokenizer_that_drops_line_ends_gives_no_later_line(tiny_pieces):
     assert all(10 * row - 90 < line <= 10 * row + 1 for row, line in enumerate(found))
 
 
-def test_the_portions_of_a_masked_stream_leave_out_a_separator_at_the_edge():
+def test_the_portions_of_a_masked_row_leave_out_a_separator_at_the_edge():
     dataset = MultiFileDataset(
         write("a.txt", "5 6\n7 8\n9 10\n" * 4), number_tokenizer("<s> $A </s>"), 6, mlm=True, sample_by="line"
     )
-    table = StreamReader(dataset.stream()).table
-    assert [[each.length for each in table.portions(table.checked(row))] for row in range(3)] == [[4, 2], [3, 3], [4]]
-
-
-def test_a_stream_gives_precise_lines():
-    write("a.txt", "abc\n" * 50)
-    reader = StreamReader(MultiFileDataset("a.txt", byte_tokenizer(), 8).stream())
-    assert reader.rows.locate(7, precise=True) == [("a.txt", 15)]
+    portions = table_of(dataset).portions
+    assert [[each.length for each in portions(row)] for row in range(3)] == [[4, 2], [3, 3], [4]]
 
 
 @pytest.mark.parametrize("source", ["a.jsonl", "a.csv", "a.json", "named", "reader", "Dataset", "sample"])

@@ -14,8 +14,6 @@ from hf_multifile import (
     MultiFileSeq2SeqTrainer,
     mix,
 )
-from hf_multifile.data.duplicates import describe_shared_rows
-from hf_multifile.data.rows import table_of
 
 
 @pytest.fixture
@@ -152,7 +150,7 @@ def test_sizes_of_a_mixs_test_split(numbered, tok, caplog):
     flags = {"train_data_weights": [1, 1], "total_tokens": 1600, "validation_split_percentage": 10, "add_eos": False}
     data = DataArguments(train_data_files=["5.jsonl", "6.jsonl"], block_size=8, line_by_line=True, **flags)
     train, test = data.build(tok)
-    assert (len(train), len(test)) == (180, 20) and not describe_shared_rows(table_of(train), table_of(test))
+    assert (len(train), len(test)) == (180, 20) and not set(map(tuple, rows(train))) & set(map(tuple, rows(test)))
     assert not caplog.messages
     assert len(mixed.train_test_split(1)["test"]) == 1 and "(6.jsonl) gets no row of the test split" in caplog.text
     for size, name in (200, "test"), (0.001, "test"), (0.9999, "train"):
@@ -160,15 +158,11 @@ def test_sizes_of_a_mixs_test_split(numbered, tok, caplog):
             len(mixed.train_test_split(size)[name])
 
 
-def test_a_split_of_overlapping_sources_is_warned_of(numbered, caplog):
+def test_what_one_source_holds_out_no_other_trains_on(numbered):
     whole = numbered[0]
-    (
-        mix([whole, whole]).train_test_split(0.2),
-        mix([whole.select(range(50)), whole.select(range(50, 99))]).train_test_split(0.2),
-    )
-    assert not caplog.messages
-    train, test = map(rows, mix([whole, whole.select(range(50, 100))]).train_test_split(0.2).values())
-    assert caplog.messages[0].startswith(f"{sum(row in train for row in test)} evaluation row(s) are also in the train")
+    for mixed in mix([whole, whole]), mix([whole, whole.select(range(50, 100))]), mix([mix([whole], [1]), whole]):
+        train, test = (set(map(tuple, rows(side))) for side in mixed.train_test_split(0.2).values())
+        assert not train & test and len(train | test) == 900 and 170 < len(test) < 200
 
 
 def test_evaluating_a_mix_keeps_long_pairs(tok):

@@ -62,7 +62,6 @@ def test_what_phases_refuse(sources):
         (lambda: phased.select([0]), "Split first"),
         (lambda: first.select([0]).then({"web": 1}), "selected rows"),
         (lambda: mix([phased, first]), "source of another mix"),
-        (lambda: mix(sources, [1, 1, 0]).deduplicate().train_test_split(0.2)["train"].then({"code": 1}), "brings in"),
         (lambda: first.then({"wbe": 1}), "weights must be"),
         (lambda: len(first.then({"web": 1})), "in phase 2, under one row. A source is used up"),
     ]:

@@ -8,7 +8,6 @@ import torch
 from helpers import BERT, EOS, documents, jsonl, number_tokenizer, real_tokenizer, rows, text, wrapping_tokenizer, write
 
 from hf_multifile import MultiFileDataset, mix
-from hf_multifile.data.layout import Layout
 from hf_multifile.utils import permute
 
 
@@ -94,15 +93,6 @@ def test_many_documents_in_one_piece(tok):
         sum(rows(MultiFileDataset("b.jsonl", tok, 99, chunking="split")), [])
         == stream[sum(len(ids) + (ids[-1] != EOS) for ids in corpus[:200]) :]
     )
-
-
-@pytest.mark.parametrize(
-    "chunking, mlm", [("concat", False), ("split", False), ("truncate", False), ("truncate", True)]
-)
-def test_no_array_spans_the_documents(three_files, tok, monkeypatch, chunking, mlm):
-    monkeypatch.setattr(Layout, "documents", property(lambda _: pytest.fail("memory grows with the documents")))
-    dataset = MultiFileDataset("*.txt", tok, 4, chunking=chunking, mlm=mlm)
-    assert (dataset.report.tokens, rows(dataset)[0], dataset.locate(0)) == (15, [10, 11, 12, 13], [("a.txt", 1)])
 
 
 def test_masked_rows_are_wrapped_with_separators_only_between_documents(three_files):

@@ -10,7 +10,7 @@ from accelerate import DistributedType, PartialState
 from gpu.devices import ON_CPU
 from hardware import OPTIMIZER, TOKENS, data
 from helpers import arguments, tiny_model
-from scenarios import corpus
+from scenarios import SUBCLASSES, corpus
 
 from hf_multifile import Batching, MultiFileTrainer
 
@@ -44,14 +44,14 @@ def settings_for(engine):
     return {"use_cpu": False, **(fsdp if engine == "fsdp2" else deepspeed(int(engine[-1])))}
 
 
-def trainer_for(engine, order, dataset=None, **changes):
+def trainer_for(engine, order, dataset=None, kind=MultiFileTrainer, **changes):
     settings, batching = ORDERS[order]
     settings = {"output_dir": f"{engine}-{order}", "logging_steps": 1} | OPTIMIZER | settings
     args = arguments(**settings | settings_for(engine) | changes)
     # Under ZeRO-3 the arguments make this load shards only.
     model = transformers.AutoModelForCausalLM.from_pretrained("model", attn_implementation="eager")
     packed = data("packed")[0]
-    return MultiFileTrainer(model, args, None, packed if dataset is None else dataset, packed, batching=batching)
+    return kind(model, args, None, packed if dataset is None else dataset, packed, batching=batching)
 
 
 def run(engine, order, resume=None):
@@ -75,7 +75,12 @@ def run_with_an_edit(engine):
     trainer = trainer_for(engine, "accumulation", corpus(31), **settings)
     trainer.on_changed_data = "continue"
     trainer.train(f"{engine}-edit/checkpoint-2")
-    assert len(trainer._history.stages.rest) % 6 in range(1, 5)
+    assert len(trainer._run.picks(trainer._run.history.origin[1] - 1)) in range(1, 5)
+    return [log["loss"] for log in trainer.state.log_history if "loss" in log]
+
+
+def training_losses(engine, order, kind=MultiFileTrainer):
+    (trainer := trainer_for(engine, order, kind=kind)).train()
     return [log["loss"] for log in trainer.state.log_history if "loss" in log]
 
 
@@ -83,6 +88,7 @@ def expected():
     tiny_model("llama").save_pretrained("model")
     untrained = trainer_for("plain", "tokens").evaluate()["eval_loss"]
     losses = {order: run("plain", order) for order in ORDERS}
+    losses |= {(order, "steps"): training_losses("plain", order) for order in ORDERS}
     torch.save({"untrained": untrained, "edit": run_with_an_edit("plain"), **losses}, "expected.pt")
 
 
@@ -96,6 +102,15 @@ def training(engine, order):
 
 def edit(engine):
     assert run_with_an_edit(engine) == pytest.approx(torch.load("expected.pt")["edit"], abs=1e-4)
+
+
+def subclasses(engine):
+    """Each is compared with our own methods on one process, which `scenarios.py` compares with a plain loop."""
+    for order in ORDERS:
+        for kind in SUBCLASSES.values():
+            assert training_losses(engine, order, kind) == pytest.approx(
+                torch.load("expected.pt")[order, "steps"], abs=1e-4
+            )
 
 
 def evaluation_first(engine):

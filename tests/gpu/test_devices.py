@@ -69,6 +69,12 @@ def test_a_sharded_model_goes_on_after_an_edit(engine, sharded):
 
 
 @pytest.mark.ranks
+@pytest.mark.parametrize("engine", ["fsdp2", "zero2", "zero3"])
+def test_a_sharded_model_trains_by_a_subclass_with_its_own_loss_or_step(engine, sharded):
+    sharded("subclasses", engine)
+
+
+@pytest.mark.ranks
 def test_zero_3_evaluates_packed_rows_before_training(sharded):
     sharded("evaluation_first", "zero3")
 

@@ -123,7 +123,7 @@ def test_skipping_keeps_the_work_that_was_done(tok, cache, tiny_pieces):
 def test_a_stream_serves_nothing_of_a_file_that_turns_out_bad(tok, tiny_pieces):
     write("a.jsonl.gz", gzip.compress(jsonl([text([9] * 40)] * 300).encode())[:-9])
     write("b.txt", "5 " * 400)
-    stream = iter(MultiFileDataset("*", tok, 4, on_bad_file="skip").stream(1, 1))
+    stream = iter(MultiFileDataset("*", tok, 4, on_bad_file="skip").stream(1))
     assert {id_ for _ in range(50) for id_ in next(stream)["input_ids"].tolist()} == {5}
 
 

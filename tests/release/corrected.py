@@ -34,14 +34,14 @@ def dataset_for(run, seed):
     tokenizer = number_tokenizer("<s> $A")
     if "BOS" in run:
         dataset = MultiFileDataset("stamped://bos.jsonl", tokenizer, 8)
-        return dataset.stream(4, 16) if "stream" in run else dataset
+        return dataset.stream(4) if "stream" in run else dataset
     if run in ("mix", "stream"):
         flags = {"train_data_weights": [1, 2]} if run == "mix" else {"streaming": True}
         return DataArguments(train_data_files=["a.jsonl", "b.jsonl"], block_size=8, **flags).build(tokenizer, **seed)[0]
     if run == "own seed":
         return mix([MultiFileDataset(name, tokenizer, 8) for name in ("a.jsonl", "b.jsonl")], [1, 2], **seed)
     dataset = MultiFileDataset("a.jsonl", tokenizer, 8 if "lone" in run else 24, chunking="split")
-    return dataset.train_test_split(0.2)["train"] if "split" in run else dataset
+    return dataset.train_test_split(0.2, by="row")["train"] if "split" in run else dataset
 
 
 def trainer_for(run, seed, **settings):

@@ -15,7 +15,11 @@ DATASETS = {"aac33a6": cases.DATASETS, "b692919": cases.DATASETS | cases.SINCE_0
 # Some of the masked texts end in the separator already, and these pairs' targets had no EOS.
 CORRECTED = ("masked concat", "masked split", "masked truncate", "head of pairs")
 TOKENIZED_AGAIN = ("conversations", "packed conversations")
-CHANGED_DEFAULTS = {"too_long": "'error'"}  # each has its upgrade step in CHANGELOG.md
+# Each of these has its upgrade step in CHANGELOG.md.
+CHANGED_DEFAULTS = {"too_long": "'error'", "by": "None", "validation_split_by": "None"}
+REMOVED = {"--stream_pool_size", "--stream-pool-size", "stream_pool_size"}
+INHERITED = {f"MultiFile{name}.training_step" for name in ("Trainer", "Seq2SeqTrainer", "TrainerMixin")}
+RESHAPED = {"MultiFileDataset.stream", "RowStream", "Mix"}  # users call the constructors of neither class
 
 
 @pytest.fixture(scope="module")
@@ -70,11 +74,14 @@ def test_memos_still_save_reading_the_files(release, answers, monkeypatch):
 @pytest.mark.parametrize("release", ["b692919"])
 def test_every_documented_name_argument_and_flag_is_still_there(answers):
     now = cases.surface()
-    assert set(answers["surface"]) <= set(now)
+    assert set(answers["surface"]) - REMOVED - INHERITED <= set(now)
     for name, parameters in answers["surface"].items():
-        if parameters:
+        if parameters and name not in RESHAPED | INHERITED:
             positional = [parameter[:2] for parameter in parameters if parameter[1] == "POSITIONAL_OR_KEYWORD"]
             assert [parameter[:2] for parameter in now[name][: len(positional)]] == positional, name
             defaults = {parameter[0]: parameter[2] for parameter in now[name]}
             for key, _, default in parameters:
-                assert default is None or defaults[key] in (default, CHANGED_DEFAULTS.get(key)), (name, key)
+                assert default is None or key in REMOVED or defaults[key] in (default, CHANGED_DEFAULTS.get(key)), (
+                    name,
+                    key,
+                )

@@ -95,12 +95,18 @@ def test_a_checkpoint_of_the_first_release_serves_the_rows_that_were_left(run):
     if run == "stock":
         trainer = transformers.Trainer(model, args, dataset.collator(), dataset, callbacks=[ExactStepsCallback()])
     else:
-        train = dataset.stream(4, 16) if run == "stream" else dataset
+        train = dataset.stream(4) if run == "stream" else dataset
         batching = Batching(90, pool_size=32) if run == "budget" else None
         trainer = MultiFileTrainer(model, args, train_dataset=train, batching=batching)
+    if run == "stream":  # that release did not store the size of the pool, and this run's was not the default
+        state = json.loads((path := Path("checkpoints/stream/trainer_state.json")).read_text())
+        state["stateful_callbacks"]["hf_multifile"]["pool_size"] = 16
+        path.write_text(json.dumps(state))
     model.register_forward_pre_hook(lambda _, __, batch: served.append(batch["input_ids"]), with_kwargs=True)
     trainer.train(f"checkpoints/{run}")
     left = [torch.tensor(ids) for step, ids in batches if step >= 5]
+    if run == "stream":  # its last step took some rows of a third pass
+        left = [row[None] for batch in left for row in batch][: 2 * len(dataset) - 5 * 12]
     assert rows_in(served) == rows_in(left)
 
 

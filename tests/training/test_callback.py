@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SlowTokenizer, Trace, arguments, documents, jsonl, tiny_model, write
+from helpers import SlowTokenizer, Trace, arguments, documents, jsonl, same_weights, tiny_model, write
 from scenarios import corpus, stream_trainer
 from transformers import ProgressCallback, Trainer, TrainerCallback, get_linear_schedule_with_warmup
 
@@ -127,7 +127,8 @@ def test_a_resume_on_other_rows_or_another_batch(make, tok):
     stored = json.loads(Path("out/checkpoint-7/trainer_state.json").read_text())["stateful_callbacks"]["hf_multifile"]
     fingerprint = MultiFileDataset("a.jsonl", tok, 4).fingerprint
     order = {"sampler": "stock", "shuffle": True, "data_seed": 42, "drop_last": False}
-    assert stored.items() >= {"batching": "fixed size", "global_batch": 4, "fingerprint": fingerprint, **order}.items()
+    assert stored.items() >= {"batching": "fixed size", "global_batch": 4, **order}.items()
+    assert stored["fingerprints"] == [fingerprint]
     other = MultiFileDataset("a.jsonl", tok, 3)
     for changes, message in (
         ({"data": other}, "other rows"),
@@ -147,8 +148,7 @@ def test_a_checkpoint_from_without_the_callback(make):
     assert trainer.rates == LINEAR[7:]
 
 
-@pytest.mark.parametrize("stock", [True, False])
-def test_a_stream_trains_before_tokenizing_ends_and_shows_only_what_it_knows(stock, tiny_pieces):
+def test_a_stream_trains_before_tokenizing_ends_and_shows_only_what_it_knows(tiny_pieces):
     release = threading.Event()
 
     def reader(file, name):
@@ -160,23 +160,23 @@ def test_a_stream_trains_before_tokenizing_ends_and_shows_only_what_it_knows(sto
             if state.global_step == 2:
                 release.set()
 
-    stream = corpus(150, reader=reader, reader_version=1).stream(4, 16)
+    stream = corpus(150, reader=reader, reader_version=1).stream(4)
     settings = {"warmup_steps": 3, "logging_steps": 1, "disable_tqdm": False, "epochs": 1}
-    trainer = stream_trainer(stock, stream, settings, [Release()])
+    trainer = stream_trainer(False, stream, settings, [Release()])
     totals, steps = watch_bar(trainer), trainer.train().global_step
     assert totals == [None] * 3 + [steps] * (steps - 3)
     assert ["epoch" in log for log in trainer.state.log_history[:4]] == [False, False, True, True]
 
 
 def test_a_stream_says_why_it_waits(caplog):
-    stream_trainer(True, corpus().stream(4, 16), {}).train()
+    stream_trainer(False, corpus().stream(4), {}).train()
     assert "needed now, because the schedule has no warm-up" in caplog.text
 
 
 @pytest.mark.parametrize("stock", [True, False])
 def test_a_background_error_stops_training(stock, tiny_pieces):
     write("a.jsonl", jsonl(documents(900)) + "broken")
-    stream = MultiFileDataset("a.jsonl", SlowTokenizer(), 2).stream(4, 16)
+    stream = MultiFileDataset("a.jsonl", SlowTokenizer(), 2).stream(4)
     trainer = stream_trainer(stock, stream, {"warmup_steps": 5000, "dataloader_num_workers": 1})
     with pytest.raises(BadRecordError, match="a.jsonl, line 901"):
         trainer.train()
@@ -185,15 +185,16 @@ def test_a_background_error_stops_training(stock, tiny_pieces):
 
 
 def test_max_steps_can_be_overridden_for_a_stream():
-    stream, callbacks = corpus().stream(4, 16), [ExactStepsCallback(override_max_steps=True)]
+    stream, callbacks = corpus().stream(4), [ExactStepsCallback(override_max_steps=True)]
     trainer = Trainer(tiny_model(), arguments(max_steps=1), stream.collator(), stream, callbacks=callbacks)
     assert trainer.train().global_step == 2 * -(-len(corpus()) // 4)
 
 
-def test_a_stream_with_max_steps_or_at_its_end():
-    settings = {"save_strategy": "steps", "save_steps": 99}
-    assert stream_trainer(True, corpus().stream(4, 16), {"max_steps": 7}).train().global_step == 7
-    steps = stream_trainer(True, corpus().stream(4, 16), settings).train().global_step
+@pytest.mark.parametrize("stock", [True, False])
+def test_a_stream_with_max_steps_or_at_its_end(stock):
+    settings = {"save_strategy": "steps", "save_steps": 99, "warmup_steps": 2}
+    assert stream_trainer(stock, corpus().stream(4), {"max_steps": 7}).train().global_step == 7
+    steps = (first := stream_trainer(stock, corpus().stream(4), settings)).train().global_step
     assert steps < UNKNOWN_STEPS
-    with pytest.raises(ValueError, match="at the last step"):
-        stream_trainer(True, corpus().stream(4, 16), settings).train(f"out/checkpoint-{steps}")
+    again = stream_trainer(stock, corpus().stream(4), settings)
+    assert again.train(f"out/checkpoint-{steps}").global_step == steps and same_weights(first.model, again.model)

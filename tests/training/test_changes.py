@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import re
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -20,9 +21,8 @@ from helpers import Trace, arguments, jsonl, number_tokenizer, rows, same_weight
 from launch import forked
 
 from hf_multifile import Batching, ExactStepsCallback, MultiFileDataset, MultiFileTrainer, mix
-from hf_multifile.data import seen
+from hf_multifile.data.table import Picked
 
-SEEN = "hf_multifile_seen.npz"
 OLD = transformers.__version__.startswith("4.")
 
 
@@ -78,15 +78,6 @@ def test_an_edit_and_a_move_to_two_ranks_give_the_steps_of_the_edit_alone():
     alone = edits.edit_after_step_3(**edits.TOKEN_STEPS)
     forked(edits.__file__, "move", ranks=2)
     assert dict(json.loads(Path("steps.json").read_text())) == alone and len(alone) > 3
-
-
-def test_the_hashes_of_sections_never_change():
-    """Checkpoints store them."""
-    ids = [10 + (n * n + n // 7) % 3989 for n in range(12_000)]
-    dataset = dataset_of(write("a.jsonl", jsonl([[11, 12], ids])), add_eos=True)
-    keys, lengths = seen.sections_of(dataset._row_table)
-    assert keys[:2].tolist() == [6319240176410537342, 12401548071520872293]
-    assert lengths[:2].tolist() == [3, 2652] and len(lengths) == 9
 
 
 def test_the_total_the_rates_and_the_message(caplog):
@@ -152,25 +143,29 @@ def test_a_plain_resume_after_an_edit_is_bit_for_bit(batching, workers):
         assert resumed.trace.rates == unbroken.trace.rates[step - 2 :]
 
 
-def test_locate_step_goes_by_the_stages(caplog):
-    train(source("a", 100, 10), stop=3, batch=2, save_steps=1)
-    source("b", 200, 5)
-    trained = train(dataset_of("*.jsonl"), "out/checkpoint-2", batch=2, epochs=2)
+def test_every_step_is_located_also_before_an_edit_and_with_other_settings():
+    first = train(source("a", 100, 10), stop=2, batch=2, save_steps=1)
+    os.rename("a.jsonl", "z.jsonl"), source("b", 200, 5)
+    trained = train(dataset_of("*.jsonl"), True, batch=2, epochs=2)
+    shutil.rmtree(os.environ["HF_MULTIFILE_CACHE"])
     for asker, options in [
         (trained, {}),
-        (trainer_for(dataset_of("*.jsonl"), batch=2, epochs=2), {}),
-        (trainer_for(dataset_of("*.jsonl"), batch=2, output_dir="other"), {"checkpoint": "out/checkpoint-16"}),
+        (trainer_for(dataset_of("b.jsonl"), batch=3, seed=7), {}),
+        (trainer_for(dataset_of("*.jsonl"), output_dir="other"), {"checkpoint": "out/checkpoint-16"}),
     ]:
-        for step, ids in ids_by_step(trained).items():
-            found = asker.locate_step(step + 1, **options)
-            assert sorted({"a.jsonl": 98, "b.jsonl": 198}[file] + 2 * line for file, line in found) == ids[::2]
-        for step, reason in (2, "before the last change"), (17, "at most the run's 16"):
-            with pytest.raises(ValueError, match=reason):
-                asker.locate_step(step, **options)
-    with pytest.raises(ValueError, match="checkpoint-1 was trained with other rows"):
-        trained.locate_step(1, checkpoint="out/checkpoint-1")
-    trainer_for(dataset_of("*.jsonl"), batch=3).locate_step(1)
-    assert "checkpoint-16 was trained with another global batch (2, now 3)" in caplog.text
+        for step, ids in (ids_by_step(first) | ids_by_step(trained)).items():
+            lines = {"a.jsonl" if step < 2 else "z.jsonl": 98, "b.jsonl": 198}
+            assert sorted(lines[file] + 2 * line for file, line in asker.locate_step(step + 1, **options)) == ids[::2]
+        with pytest.raises(ValueError, match="at most the run's 16"):
+            asker.locate_step(17, **options)
+
+
+def test_a_step_that_is_not_stored_needs_the_settings_of_the_run():
+    trained = train(source("a", 100, 10), batch=2, epochs=3, save_steps=1, seed=7)
+    asked = {"step": 12, "checkpoint": "out/checkpoint-1"}
+    assert trainer_for(dataset_of("a.jsonl"), batch=2, seed=7).locate_step(**asked) == trained.locate_step(12)
+    with pytest.raises(ValueError, match="checkpoint-1 was trained with another data_seed"):
+        trainer_for(dataset_of("a.jsonl"), batch=2).locate_step(**asked)
 
 
 def test_the_default_names_the_files():
@@ -184,19 +179,28 @@ def test_the_default_names_the_files():
     assert not re.search("[0-9a-f]{16}", str(error.value))
 
 
-def test_a_record_that_is_not_whole_is_an_error():
+@pytest.mark.parametrize("name", ["history.json", "picks-*", "sections-*", "spans-*"])
+def test_a_history_that_is_not_whole_is_an_error(name):
     train(source("a", 100, 10), stop=1)
-    path, whole = Path("out/checkpoint-1", SEEN), Path("out/checkpoint-1", SEEN).read_bytes()
-    for content in None, b"", whole[:-30], whole[:200] + b"?" + whole[201:]:
+    shutil.rmtree("out/_hf_multifile")
+    (path,) = Path("out/checkpoint-1/hf_multifile").glob(name)
+    whole = path.read_bytes()
+    for content in None, b"", whole[:-30], whole[:30] + bytes(16) + whole[46:]:
         path.unlink(missing_ok=True) if content is None else path.write_bytes(content)
-        with pytest.raises(ValueError, match=f"{SEEN}, is {'missing' if content is None else 'damaged'}"):
+        shutil.rmtree(os.environ["HF_MULTIFILE_CACHE"])
+        with pytest.raises(ValueError, match=f"{path.name}, is {'missing' if content is None else 'damaged'}"):
             train(source("a", 100, 11), "out/checkpoint-1")
+    path.write_bytes(whole)
     assert train(source("a", 100, 10), "out/checkpoint-1").state.global_step == 3
 
 
 def test_a_checkpoint_without_a_record_gets_one_by_a_resume():
     first = train(source("a", 100, 20), stop=1, on_changed_data="never")
-    assert not Path("out/checkpoint-1", SEEN).exists()
+    assert {path.name.partition("-")[0] for path in Path("out/checkpoint-1/hf_multifile").glob("*.parquet")} == {
+        "picks",
+        "bounds",
+        "cuts",
+    }
     with pytest.raises(ValueError, match="no record of what was seen.*One resume"):
         train(source("a", 100, 21), True)
     second = train(source("a", 100, 20), True, stop=2)
@@ -254,22 +258,25 @@ def test_the_record_is_there_before_older_checkpoints_go():
     first.callback_handler.callbacks.insert(0, Killed())
     with pytest.raises(KeyboardInterrupt):
         first.train()
-    assert os.listdir("out") == ["checkpoint-2"]
+    assert sorted(os.listdir("out")) == ["_hf_multifile", "checkpoint-2"]
     assert served(first, train(source("a", 100, 21), True)) == once_each(range(100, 142))
 
 
-def test_a_split_by_document_keeps_its_sides_and_one_by_row_warns(caplog):
-    for by in "document", "row":
-        first = train(source("a", 100, 30).train_test_split(0.3, by=by)["train"], stop=2, output_dir=by)
+def test_the_training_side_of_any_split_goes_on():
+    for by in "document", "row", None:
+        first = train(source("a", 100, 30).train_test_split(0.3, by=by)["train"], stop=2, output_dir=str(by))
         sides = source("a", 100, 40).train_test_split(0.3, by=by)
-        second = train(sides["train"], True, output_dir=by)
+        second = train(sides["train"], True, output_dir=str(by))
         assert served(second) == Counter(sum(rows(sides["train"]), [])) - served(first)
-        assert ("drawn anew" in caplog.text) == (by == "row")
 
 
 class Doubled(MultiFileDataset):
     def __getitem__(self, row):
         return super().__getitem__(row)
+
+
+def plain_text(sample_by):
+    return dataset_of(write("a.txt", "5 6\n7 8\n\n" * 9), sample_by=sample_by)
 
 
 def two(**options):
@@ -280,24 +287,13 @@ def two(**options):
     "before, after, settings, reason",
     [
         (None, lambda: MultiFileDataset("a.jsonl", number_tokenizer(size=300), 8), {}, "another tokenizer"),
-        (None, lambda: dataset_of("a.jsonl", chunking="pack"), {}, "another kind of row"),
-        (None, lambda: dataset_of("a.jsonl", 9), {}, r"another block_size \(8, now 9\)"),
-        (None, lambda: dataset_of("a.jsonl", chunking="truncate"), {}, "another chunking"),
-        (None, lambda: dataset_of("a.jsonl", overlap=1), {}, "another overlap"),
-        (None, lambda: dataset_of("a.jsonl", sample_by="paragraph"), {}, "another sample_by"),
+        (None, lambda: dataset_of("a.jsonl", mlm=True), {}, "another kind of model"),
         (None, lambda: dataset_of("a.jsonl", add_eos=True), {}, "another set of special tokens"),
-        (None, None, {"seed": 1}, "another data_seed"),
-        (None, None, {"accumulation": 2}, "another global batch"),
+        (None, lambda: mix([dataset_of("a.jsonl", add_eos=True), source("b", 9, 3)]), {}, "special tokens in source 0"),
+        (lambda: plain_text("line"), lambda: plain_text("paragraph"), {}, "another sample_by"),
         (None, None, {"ignore_data_skip": True}, "ignore_data_skip"),
-        (None, lambda: dataset_of("a.jsonl").train_test_split(0.3, by="document")["train"], {}, "another split"),
-        (None, lambda: dataset_of("a.jsonl").select(range(9)), {}, "select and max_train_samples"),
-        (lambda: dataset_of("a.jsonl").select(range(9)), None, {}, "select and max_train_samples"),
-        (None, lambda: dataset_of("a.jsonl", take_tokens=20), {}, "take_tokens"),
-        (None, lambda: dataset_of("a.jsonl", chunking="concat").stream(), {}, "stream"),
+        (None, lambda: dataset_of("a.jsonl").train_test_split(0.3)["train"], {}, "another split"),
         (None, lambda: Doubled("a.jsonl", tokenizer_of(4000), 8), {}, "overrides __getitem__"),
-        (None, two, {}, "without names their number must stay"),
-        (two, lambda: two(seed=1), {}, "another seed of the mix"),
-        (two, lambda: mix([two(), two()]), {}, "source of another mix"),
     ],
 )
 def test_what_may_not_change(before, after, settings, reason):
@@ -306,6 +302,40 @@ def test_what_may_not_change(before, after, settings, reason):
     plain = source("a", 100, 21)
     with pytest.raises(ValueError, match=reason):
         train(after() if after else plain, True, **settings)
+
+
+def sampled():
+    return dataset_of("a.jsonl", take_tokens=30)
+
+
+@pytest.mark.parametrize(
+    "before, after, settings",
+    [
+        (None, lambda: dataset_of("a.jsonl", 9, chunking="pack"), {}),
+        (None, lambda: dataset_of("a.jsonl", 4, chunking="concat", drop_remainder=False), {"seed": 1}),
+        (None, lambda: dataset_of("a.jsonl"), {"accumulation": 2, "batching": Batching(max_tokens=8)}),
+        (
+            lambda: dataset_of("a.jsonl").select([*range(9), 3, 3]),
+            lambda: dataset_of("a.jsonl").select([*range(12), 3]),
+            {},
+        ),
+        (sampled, sampled, {}),
+        (None, two, {}),
+        (two, lambda: mix([two(seed=1), dataset_of("a.jsonl")]), {}),
+    ],
+)
+def test_what_may_change(before, after, settings):
+    plain = source("a", 100, 20)
+    first = served(train(before() if before else plain, stop=1))
+    source("a", 102, 21)
+    assert served(train(after(), True, **settings)) == Counter(sum(rows(after()), [])) - first
+
+
+@pytest.mark.parametrize("stop", [2, 6])
+def test_a_stream_goes_on_after_an_edit(stop, tiny_pieces):
+    """The first checkpoint is older than the end of tokenizing."""
+    first = train(source("a", 100, 200).stream(8), stop=stop, warmup_steps=4)
+    assert served(first, train(source("a", 100, 230).stream(8), True, warmup_steps=4)) == once_each(range(100, 560))
 
 
 def test_another_library_s_dataset_is_refused():
@@ -342,8 +372,10 @@ def test_the_rest_of_an_epoch_reaches_spawned_workers(kind):
     folder = edits.Folder(0, kind)
     train(folder.dataset(16), stop=1)
     folder.files["new.jsonl"] = folder.new_documents()
-    rest = train(folder.dataset(16), True, stop=2)._history.stages.rest
-    assert rows(pickle.loads(pickle.dumps(rest))) == rows(rest) != []
+    run = train(folder.dataset(16), True, stop=2).callback_handler.train_dataloader.run
+    key, (batch,) = run.batches(1)
+    tables = [Picked(*each[key], batch) for each in (run.tables, pickle.loads(pickle.dumps(run.tables)))]
+    assert rows(tables[0].items(np.arange(len(batch)))) == rows(tables[1].items(np.arange(len(batch)))) != []
 
 
 def phased(*later):
@@ -418,7 +450,7 @@ def test_what_a_run_with_phases_refuses(caplog):
 def test_ignore_data_skip_starts_a_stage(is_stream):
     def data():
         dataset = source("a", 100, 11, chunking="concat", block_size=2)
-        return dataset.stream(4, 8) if is_stream else dataset
+        return dataset.stream(4) if is_stream else dataset
 
     settings = {"on_changed_data": "error", "batch": 1, "accumulation": 2, "epochs": 2}
     first = ids_by_step(train(data(), stop=4, **settings))
@@ -443,13 +475,12 @@ def test_a_finished_run_with_more_epochs_starts_at_the_new_rate():
     assert train(source("a", 100, 20), True, epochs=2).trace.rates[0] == pytest.approx(0.005)
 
 
-def test_a_budget_notices_another_shuffle(monkeypatch):
-
-    settings = {"batching": Batching(max_tokens=8), "on_changed_data": "error"}
-    train(source("a", 100, 20), stop=2, **settings)
+def test_a_stored_stage_goes_on_under_another_shuffle(monkeypatch):
+    settings = {"batching": Batching(max_tokens=8), "on_changed_data": "error", "save_steps": 2}
+    unbroken = train(source("a", 100, 20), **settings)
     monkeypatch.setattr(np.random, "default_rng", lambda seed: np.random.Generator(np.random.Philox(seed)))
-    with pytest.raises(ValueError, match="another version of numpy"):
-        train(source("a", 100, 20), True, **settings)
+    shutil.rmtree(os.environ["HF_MULTIFILE_CACHE"])
+    assert same_weights(unbroken.model, train(source("a", 100, 20), "out/checkpoint-2", **settings).model)
 
 
 def test_a_real_model_is_evaluated_at_the_end_of_each_epoch():

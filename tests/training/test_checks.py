@@ -247,20 +247,6 @@ def test_a_model_that_does_not_shift_its_labels_is_refused(kind):
             kind(bart(), arguments(), collator, corpus(), callbacks=[ExactStepsCallback()]).train()
 
 
-@pytest.mark.parametrize("by", ["row", "document"])
-def test_splits_of_file_lists_that_overlap_are_a_leak(by, caplog):
-    files = [
-        write(f"{name}.jsonl", jsonl([5 + n, first] * 4 for n in range(30))) for name, first in (("x", 6), ("y", 7))
-    ]
-    both, one, absolute = (
-        MultiFileDataset(each, number_tokenizer(), 9) for each in (files, files[0], os.path.abspath(files[0]))
-    )
-    for whole, words in (both, "also training files"), (absolute, "also in the training data"):
-        sides = whole.train_test_split(0.3, 1, by)["train"], one.train_test_split(0.3, 2, by)["test"]
-        MultiFileTrainer(tiny_model(), arguments(), None, *sides).evaluate()
-        assert words in caplog.text
-
-
 @pytest.mark.parametrize("kind", [Trainer, MultiFileTrainer])
 @pytest.mark.parametrize("way", ["smoothing", "function", "method"])
 def test_such_a_model_trains_with_a_loss_that_shifts(kind, way):
@@ -302,25 +288,6 @@ def test_a_loss_that_takes_no_notice_of_the_labels_is_the_users_own():
             return {"loss": 1 + logits.square().mean(), "logits": logits}
 
     assert train(Own(1, 2), corpus()).evaluate(corpus())["eval_loss"] > 1
-
-
-def test_rows_that_are_trained_on_are_counted_once_for_an_evaluation_set(caplog):
-    data = corpus(chunking="split")
-    sides, other = data.train_test_split(5), MultiFileDataset(write("other.txt", "5 6 " * 9), number_tokenizer(), 12)
-    both = MultiFileDataset([*data.files, "other.txt"], number_tokenizer(), 12)
-    for kind, trained, evaluated, warnings in (
-        (MultiFileTrainer, sides["train"], sides["test"], []),
-        (MultiFileTrainer, mix([sides["train"]]), mix([sides["test"], other]), []),
-        (MultiFileTrainer, sides["train"], mix([sides["test"], other]).select(range(4)), []),
-        (MultiFileTrainer, data, sides["test"], ["5 evaluation row(s)"]),
-        (Trainer, data.select(range(9)), data.select(range(6, 12)), ["3 evaluation row(s)"]),
-        (Trainer, both, sides["test"], ["1 evaluation file"]),
-    ):
-        caplog.clear()
-        args = arguments(max_steps=2, eval_strategy="steps", eval_steps=1)
-        kind(tiny_model(), args, data.collator(), trained, evaluated, callbacks=[ExactStepsCallback()]).train()
-        found = [message for message in caplog.messages if "look too good" in message]
-        assert len(found) == len(warnings) and all(map(str.startswith, found, warnings))
 
 
 def test_a_batch_one_token_wide_needs_no_logits():

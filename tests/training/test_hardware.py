@@ -38,7 +38,7 @@ def on(ranks, *runs):
 def whole_steps(kind):
     """Yield each step of two epochs as one batch."""
     dataset, collate = data(kind)
-    if "masked" in kind:  # only the trainer knows its masks
+    if "masked" in kind or kind == "mix":  # only the trainer knows its masks, and draws on in later epochs
         trainer = trainer_for(kind, 10**6)
         loader = trainer.get_train_dataloader()
         for trainer.state.global_step in (0, len(loader)):
@@ -197,12 +197,6 @@ def test_what_would_change_the_steps_is_refused(settings, batching, message):
     batching = Batching(**{"tokens_per_step": 50} | batching)
     with pytest.raises(ValueError, match=message):
         MultiFileTrainer(tiny_model(), arguments(**settings), train_dataset=corpus(), batching=batching).train()
-
-
-def test_a_stream_is_refused():
-    stream, batching = corpus().stream(), Batching(tokens_per_step=50)
-    with pytest.raises(ValueError, match="tokens_per_step must be left out for a stream"):
-        MultiFileTrainer(tiny_model(), arguments(), train_dataset=stream, batching=batching).train()
 
 
 def test_evaluation_ignores_the_tokens_per_step():

@@ -93,8 +93,8 @@ def by_source(lines):
 
 
 def assert_lines(table, expected):
-    found = list(zip(*table.to_pydict().values(), strict=True))
-    assert table.column_names == ["row", "source", "file", "line", "tokens", "loss"]
+    found = list(zip(*table.drop_columns(["text"]).to_pydict().values(), strict=True))
+    assert table.column_names == ["row", "source", "file", "line", "tokens", "loss", "text"]
     assert [line[:-1] for line in found] == [line[:-1] for line in expected]
     assert [line[-1] for line in found] == pytest.approx([line[-1] for line in expected], abs=1e-5)
 
@@ -180,7 +180,8 @@ def test_a_step_of_a_later_phase_has_its_own_source():
 
 def test_the_step_of_a_stream_is_scored():
     dataset, model = two_sources().sources["a"], tiny_model().eval()
-    table = MultiFileTrainer(model, arguments(), train_dataset=dataset.stream(4, 8)).loss_by_line(step=2)
+    MultiFileTrainer(tiny_model(), arguments(), train_dataset=dataset.stream(4)).train()
+    table = MultiFileTrainer(model, arguments(), train_dataset=dataset.stream(4)).loss_by_line(step=2)
     rows = dict.fromkeys(table["row"].to_pylist())
     assert_lines(table, [(row, None, *rest) for row, _, *rest in plain_lines(model, dataset, rows)])
     assert len(rows) == 4

@@ -1,7 +1,6 @@
 """Tests that everything that decides the order is in the checkpoint, and is compared."""
 
 import json
-import threading
 from pathlib import Path
 
 import datasets
@@ -10,7 +9,7 @@ import torch
 import transformers
 from helpers import Trace, arguments, documents, jsonl, number_tokenizer, rows, same_weights, tiny_model, write
 from scenarios import corpus, stream_trainer
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer
 
 from hf_multifile import Batching, ExactStepsCallback, MultiFileDataset, MultiFileTrainer, TokenBatchSampler
 
@@ -61,7 +60,7 @@ CHANGES = [
     *(
         ({"kind": kind, "stream": {}}, {"stream": {name: 5}}, f"another {name}")
         for kind in ("own", "stock")
-        for name in ("seed", "min_pool_size", "pool_size")
+        for name in ("seed",)
     ),
     ({"kind": "stock", "stream": {}}, {"dataloader_num_workers": 2}, "dataloader_num_workers"),
 ]
@@ -91,43 +90,23 @@ def test_what_decides_no_order_may_change(run, change):
 
 
 @pytest.mark.parametrize(
-    "stock, length",
-    [
-        (True, {"max_steps": 3}),
-        (False, {"warmup_steps": 4}),
-        pytest.param(True, {"warmup_steps": 4}, marks=pytest.mark.slow),
-        pytest.param(False, {"max_steps": 3}, marks=pytest.mark.slow),
-    ],
+    "stock, length, is_early", [(True, {"max_steps": 3}, False), (False, {"warmup_steps": 4}, True), (False, {}, False)]
 )
-@pytest.mark.parametrize("tokenized", [True, False])
-def test_a_stream_on_other_files_is_refused(stock, length, tokenized, tiny_pieces):
-    texts, go_on = documents(300, 9), threading.Event()
-
-    def reader(file, name):
-        yield from map(json.loads, file)
-        assert go_on.wait(60)
-
-    class GoOn(TrainerCallback):
-        def on_save(self, *args, **kwargs):
-            go_on.set()
+def test_a_stream_on_other_files_is_refused(stock, length, is_early, tiny_pieces):
+    texts = documents(300, 9)
 
     def train(texts, name, resume=None, block_size=12):
-        dataset = MultiFileDataset(
-            write(name, jsonl(texts)), number_tokenizer(), block_size, reader=reader, reader_version=1
-        )
-        if tokenized and not resume:
-            go_on.set()
-            dataset.prepare()
+        dataset = MultiFileDataset(write(name, jsonl(texts)), number_tokenizer(), block_size)
         settings = {"epochs": 0.25, "eval_strategy": "no", **length, **({} if resume else SAVE)}
-        trainer = stream_trainer(stock, dataset.stream(4, 16), settings, [GoOn()])
+        trainer = stream_trainer(stock, dataset.stream(4), settings)
         trainer.train(resume)
         return trainer.model
 
     unbroken = train(texts, "a.jsonl")
     stored = json.loads(Path("out/checkpoint-2/trainer_state.json").read_text())["stateful_callbacks"]["hf_multifile"]
-    assert ("fingerprint" in stored) == tokenized
+    assert ("samples" in stored) == is_early
     assert same_weights(unbroken, train(texts, "moved.jsonl", "out/checkpoint-2"))
-    for others, size in ([texts[1], texts[0], *texts[2:]], 12), ([*texts, [5]], 12), (texts, 11):
+    for others, size in (texts[::-1], 12), ([*texts, [5]], 12), (texts, 11):
         with pytest.raises(ValueError, match="trained with other (rows|files)"):
             train(others, "b.jsonl", "out/checkpoint-2", size)
 

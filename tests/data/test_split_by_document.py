@@ -1,7 +1,6 @@
 """Tests splits by document, a loss for each source of a mix, and the warning about leaked evaluation files."""
 
 import json
-import shutil
 
 import pytest
 import xxhash
@@ -42,7 +41,7 @@ def test_a_split_depends_on_the_ids_and_the_seed_alone(tok, monkeypatch):
     assert 140 < len(expected) < 220 and any(len(ids) > 99 for ids in expected)
     assert held_out(whole(write("a.jsonl", jsonl(CORPUS)), tok)) == expected != held_out(whole("a.jsonl", tok), 1)
     monkeypatch.setattr("hf_multifile.reading.slices.PART_BYTES", 400)
-    monkeypatch.setattr("hf_multifile.data.document_hashes._TOKENS_AT_ONCE", 37)
+    monkeypatch.setattr("hf_multifile.data.hashes._TOKENS_AT_ONCE", 37)
     for at, ids in enumerate(CORPUS[600:]):
         write(f"copies/{at}.txt", text(ids))
     write("copies/b.jsonl", jsonl(CORPUS[599::-1]))
@@ -71,8 +70,6 @@ def test_what_cannot_be_split_by_document(tok):
             len(side)
     with pytest.raises(ValueError, match="a fraction"):
         dataset.train_test_split(2, by="document")
-    with pytest.raises(ValueError, match="Split before you select"):
-        dataset.select([0, 1]).train_test_split(0.5, by="document")
 
 
 def test_the_flag(tok):
@@ -84,28 +81,6 @@ def test_the_flag(tok):
     )
     expected = MultiFileDataset("a.jsonl", tok, 8).train_test_split(0.3, by="document").values()
     assert list(map(rows, data.build(tok))) == list(map(rows, expected))
-
-
-def test_a_leak_is_named_once_by_path_or_content(tok, caplog):
-    def said():
-        found = [message for message in caplog.messages if "also training files" in message]
-        caplog.clear()
-        return found
-
-    write("t/a.txt", "5 6 7 8")
-    shutil.copy(write("t/b.txt", "6 7 8 9"), "copy.txt")
-    write("other.txt", "9 8 7 6")
-    data = DataArguments(train_data_files="t", eval_data_files=["t/a.txt", "*.txt"], block_size=2)
-    train, evaluation = data.build(tok)
-    MultiFileTrainer(tiny_model(), arguments(), None, train, evaluation).evaluate()
-    (message,) = said()
-    assert "t/a.txt, copy.txt (equal to t/b.txt)." in message
-    trainer = MultiFileTrainer(tiny_model(), arguments(), None, train, {"a": whole("t/a.txt", tok)})
-    trainer.evaluate(whole("copy.txt", tok).select([0])), trainer.evaluate(whole("other.txt", tok))
-    assert len(said()) == 2
-    MultiFileTrainer(tiny_model(), arguments(), None, *train.train_test_split(0.4).values())
-    MultiFileTrainer(tiny_model(), arguments(), None, train.select([0]), train.select([1]))
-    assert not said()
 
 
 def test_named_sources_and_a_loss_for_each(tok):
