@@ -4,6 +4,7 @@ import glob
 import importlib
 import json
 import multiprocessing
+import os
 import statistics
 import string
 import sys
@@ -13,9 +14,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.measure import GPT2, Measured, Results, in_process, measure
+from benchmarks.measure import GPT2, Measured, Results, in_process, load_tokenizer, measure, timed
 
-REPEATS = 5
+REPEATS = 3
 
 
 class Case(NamedTuple):
@@ -43,6 +44,14 @@ def _prepare(folder: str, tokenizer: Any, case: Case) -> tuple[int, list[int]]:
 
 def _measure(case: Case) -> Measured:
     return measure(_prepare, case.tokenizer, case)
+
+
+def _warm_open(case: Case, folder: str) -> float:
+    return in_process(_timed_open, case, f"{folder}/{os.getpid()}")
+
+
+def _timed_open(case: Case, folder: str) -> float:
+    return timed(_prepare, folder, load_tokenizer(case.tokenizer), case)[0]
 
 
 def _write_csv(pattern: str, path: str) -> None:
@@ -98,10 +107,15 @@ def beside(flags: Any) -> Results:
                 "seconds": own.seconds,
                 "its seconds": other.seconds,
                 "x its time": own.seconds / other.seconds,
+                "x its CPU time": (own.main_cpu + own.workers_cpu) / (other.main_cpu + other.workers_cpu),
                 "peak MB": own.peak_mb,
                 "its peak MB": other.peak_mb,
                 "% of the CPU time in the main process": 100 * own.main_cpu / (own.main_cpu + own.workers_cpu),
             }
+            if "5 KB" in name:
+                opens = [[pool.submit(_warm_open, case, folder).result() for pool in pools] for _ in range(12)]
+                warm = list(map(statistics.median, zip(*opens[1:], strict=True)))
+                results[f"beside the other checkout: {name}"] |= {"warm open": warm[0], "its warm open": warm[1]}
     return results
 
 

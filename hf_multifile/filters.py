@@ -1,5 +1,6 @@
 """Parses `filters=` and `text_template=`, and applies filters. Neither can evaluate code or reach an attribute."""
 
+import contextlib
 import functools
 import json
 import numbers
@@ -24,6 +25,10 @@ _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "not in": lambda value, among: value not in among,
 }
 _FLAG = re.compile(r"\s*(.+?)\s*(==|!=|<=|>=|<|>|=|(?<=\s)not in\s|(?<=\s)in\s)\s*(.*?)\s*", re.DOTALL)
+_SECOND_CONDITION = re.compile(
+    r"(\s(and|or)\s|[&|,;])\s*[\w.]+\s*([=!]=|[<>]|(?<=\s)(not )?in \S+,)|\s(and|or)\s+[\w.]+\s*=", re.I
+)
+_QUOTED = re.compile(r"\"[^\"]*\"|^'[^']*'")
 _RULE = f'conditions such as ("score", ">=", 3) or "score>=3", with one of {", ".join(_OPERATORS)}'
 
 
@@ -65,9 +70,14 @@ class Condition(NamedTuple):
             value = _parse_literal(value.strip().lower(), is_cell=True) if value.strip() else None
         if is_null(value) or (is_cell and value == ""):
             return False
-        if isinstance(value, date) and samples and type(value) is not type(samples[0]):
-            times = [_as_time(each, value) for each in self.values]
-            value, wanted = _as_time(value, samples[0]), times if isinstance(wanted, _Choices) else times[0]
+        if samples and (isinstance(value, date) or isinstance(samples[0], date)):
+            given = list(map(_parsed_time, self.values))
+            value, times = (
+                _as_time(_parsed_time(value), given[0]),
+                [_as_time(each, _parsed_time(value)) for each in given],
+            )
+            samples = tuple(times[:1])
+            wanted = times if isinstance(wanted, _Choices) else times[0]
         try:
             if not samples or _kind(value) is _kind(samples[0]):
                 return _OPERATORS[self.operator](value, wanted)
@@ -118,6 +128,11 @@ def _is_condition(given: Any) -> bool:
 def _parse_condition(given: Any) -> Condition:
     if isinstance(given, str) and (found := _FLAG.fullmatch(given)):
         column, name, value = found[1], found[2].strip(), _parse_literal(found[3])
+        if _SECOND_CONDITION.search(_QUOTED.sub("", found[3])):
+            raise ValueError(
+                f'The filter {given!r} joins several conditions. Give each on its own, as in "lang==en" "score>3", '
+                "or put the value in quotes. For alternatives use `in`, or in Python a list of lists."
+            )
         if name.endswith("in") and not isinstance(value, list):
             value = [_parse_literal(each.strip()) for each in found[3].strip("[]()").split(",")]
     else:
@@ -138,6 +153,14 @@ def _parse_literal(text: str, is_cell: bool = False) -> Any:
         except (ValueError, RecursionError):
             continue
     return text[1:-1] if len(text) > 1 and text[0] == text[-1] == "'" else text
+
+
+def _parsed_time(value: Any) -> Any:
+    """Read the ISO text of a date or a time, as flags and JSON give them. Return anything else as it is."""
+    for kind in (date, datetime) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError):
+            return kind.fromisoformat(value.strip().replace("Z", "+00:00"))
+    return value
 
 
 def _as_time(value: Any, other: Any) -> Any:

@@ -154,7 +154,9 @@ class ReadOptions(FileOptions):
     reader: Reader | None = option(
         None, "Read a format of your own: reader(file, name) yields a binary file's records."
     )
-    reader_version: Any = option(None, "Change this value whenever the reader changes. It is part of the cache key.")
+    reader_version: Any = option(
+        None, "Change this value whenever the reader's results do for a cause outside its own module."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

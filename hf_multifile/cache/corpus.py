@@ -10,26 +10,24 @@ build. Closing the build, or a fork, leaves the cursor where it is. One thread a
 
 import contextlib
 import copy
-import itertools
 import logging
 import os
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from hf_multifile.cache import migrate
 from hf_multifile.cache.build import Build
-from hf_multifile.cache.folder import Cache, cache_root, memo_name
+from hf_multifile.cache.cursor import Cursor, SampleCursor, Take
+from hf_multifile.cache.folder import Cache, cache_root
 from hf_multifile.cache.format import Memo, Origin, Run
 from hf_multifile.cache.index import Indexer, TokenIndex
 from hf_multifile.cache.progress import showing
-from hf_multifile.cache.sample import Take, index_sample
-from hf_multifile.cache.tasks import StampedFiles, Task
+from hf_multifile.cache.tasks import StampedFiles
 from hf_multifile.cache.tokenize import NewBuilder
-from hf_multifile.cache.upgrade import remove_pieces_of_copies, upgrade_memos
 from hf_multifile.cache.worker import Worker
 from hf_multifile.errors import BadRecordError
 from hf_multifile.options import CacheOptions
@@ -70,7 +68,7 @@ class Corpus:
         self.tokenized: set[int] = set()  # the files that this object had to tokenize
         self._root = cache_root(options.token_cache_dir)
         self._languages = list(map(languages_of, tokenizers))  # one tokenizer may be set anew for each dataset
-        self._cursor: _Cursor | None = None
+        self._cursor: Cursor | None = None
         self._build: Build | None = None
         self._warned: set[str] = set()
         self._locks: dict[int, Any] = {}  # by process, since a fork copies a lock that is held
@@ -150,14 +148,12 @@ class Corpus:
             specs = self._open()
             if self._follow() or (cursor := self._cursor) is None:
                 return
-            starts = [0, *itertools.accumulate(task.size for task in cursor.tasks)]
-            with showing(starts[-1], starts[cursor.index]) as progress:
+            with showing(cursor.total, cursor.done({}), cursor.unit) as progress:
                 while not self.complete:
                     build = self._running() or self._start(specs or self._unchanged_specs(), executor)
                     build.wait()
                     self._follow()
-                    ahead = (size for index, size in build.progress.copy().items() if index >= cursor.index)
-                    progress.move_to(starts[cursor.index] + sum(ahead))
+                    progress.move_to(cursor.done(build.done))
 
     def stop(self) -> None:
         """End the work in the background. `advance` and `finish` go on from there."""
@@ -166,7 +162,6 @@ class Corpus:
             try:
                 if self._build:
                     self._build.close()
-                    self.tokenized |= self._build.tokenized
                 self._build = None
             finally:
                 self._lock.release()
@@ -197,19 +192,18 @@ class Corpus:
         builder = self.new_builder(specs)
         self.builder_key = digest(builder.settings())
         cache = Cache(self._root / digest(keys, builder.key()), time.time() if self.options.overwrite_cache else 0)
-        remove_pieces_of_copies(cache.folder, builder)
+        migrate.remove_unigram_pieces(cache.folder, builder)
         self.token_index = TokenIndex(cache, [file.name for file in self.listing.files])
         self._indexer = Indexer(self.token_index, self.reader.options, self._warned)
         files = StampedFiles(self.listing.files, self.listing.targets, self.reader)
-        if self.take:
-            self.tokenized |= index_sample(self.take, files, self._indexer, partial(self._new_build, specs))
-            self._end()
-        elif whole := cache.read(files.key):
+        cursor = (
+            SampleCursor(files, self._indexer, self.take, self._cores) if self.take else Cursor(files, self._indexer)
+        )
+        if whole := cache.read(cursor.key):
             self._indexer.add(whole, ends_a_file=True)
             self._end()
         else:
-            self._cursor = _Cursor(files)
-            upgrade_memos(cache, self._cursor.tasks, self.reader, specs)
+            self._cursor = cursor
         return specs
 
     def _fingerprinted_specs(self) -> tuple[list[TokenizerSpec], list[str]]:
@@ -225,18 +219,19 @@ class Corpus:
             raise ValueError("The tokenizer was changed while its corpus was half tokenized. Make the dataset anew.")
         return specs
 
-    def _new_build(self, specs: list[TokenizerSpec], size: int, files: int = 0, executor: Any = None) -> Build:
-        worker = Worker(self.token_index.cache, self.reader, self.new_builder(specs))
-        return Build(worker, self.options.num_proc or own_cores(), size, files, executor)
+    @property
+    def _cores(self) -> int:
+        return self.options.num_proc or own_cores()
 
     def _start(self, specs: list[TokenizerSpec], executor: Executor | None) -> Build:
-        """Start a build of those tasks from the cursor on that the cache lacks."""
-        assert self._cursor
-        rest = itertools.islice(enumerate(self._cursor.tasks), self._cursor.index, None)
-        tasks = {index: task for index, task in rest if not self.token_index.cache.read_task(task.key)}
-        files = sum(file.listed is None for task in tasks.values() for file in task.files)
-        self._build = build = self._new_build(specs, sum(task.text_size for task in tasks.values()), files, executor)
-        build.add(tasks, is_last=True)
+        """Start a build of those tasks ahead of the cursor that the cache lacks."""
+        cursor, cache = self._cursor, self.token_index.cache
+        assert cursor
+        tasks = [task for task in cursor.ahead if not cache.read_task(task.key)]
+        executor = None if executor and cache.is_read_only() else executor
+        worker = Worker(cache, self.reader, self.new_builder(specs))
+        self._build = build = Build(worker, self._cores, *cursor.work(tasks), executor)
+        build.add(tasks, cursor.has_all_tasks)
         return build
 
     def _running(self) -> Build | None:
@@ -244,61 +239,41 @@ class Corpus:
 
     def _follow(self) -> bool:
         """Index the memos that are ready, in order. Return whether the corpus is complete."""
-        while (cursor := self._cursor) and (memo := self._next_memo(cursor)):
-            self._indexer.add(cursor.step(memo), cursor.is_between_files)
-            if not cursor.has_task:
-                self._end()
+        while cursor := self._cursor:
+            if (tasks := cursor.look_ahead()) and (build := self._running()):
+                build.add(tasks, cursor.has_all_tasks)
+            if cursor.is_at_end:
                 with contextlib.suppress(OSError):  # a full disk must not keep a finished corpus from opening
                     self.token_index.cache.write(cursor.passed, cursor.key)
+                self._end()
+            elif memo := self._next_memo(cursor):
+                cursor.step(memo)
+            else:
+                break
         return self.complete
 
-    def _next_memo(self, cursor: "_Cursor") -> Memo | None:
-        """Return the memo at the cursor, or None if it is not ready."""
-        if not (build := self._running()):
-            return self.token_index.cache.read(cursor.task.key, cursor.number)
-        try:
-            return build.memo(cursor.index, cursor.task, cursor.number)
-        except BadRecordError as error:
-            raise error.moved(cursor.lines) from error.__cause__
+    def _next_memo(self, cursor: Cursor) -> Memo | None:
+        """Return the memo at the cursor, or None if it is still to come. Raise the error that came in its place."""
+        cache, task, build = self.token_index.cache, cursor.ahead[0], self._running()
+        failure = build and build.failure_of(task)
+        if memo := cache.read(task.key, cursor.number):  # after a failure too, since another rank may have done it
+            self.tokenized.update(task.first + file for file in memo.tokenized.get(cache.writer, ()))
+        elif isinstance(failure, BadRecordError):
+            raise failure.moved(cursor.lines) from failure.__cause__
+        elif failure and self._running():  # the garbage collector may close a stream at any time
+            raise failure
+        return memo
 
     def _end(self) -> None:
         self.stop()
         self.complete = True
         self._cursor = None
+        if self.take and not self.take.is_early:
+            if (tokens := self.token_index.tokens) < (wanted := self.take.tokens):
+                logger.warning(f"The corpus has {tokens:,} tokens, fewer than take_tokens={wanted:,}. All are used.")
+            self.token_index.truncate(wanted)
         # Only now, so that a listing never replaces an older one before its own tokens are there.
         for path, listing in self.listing.hub_listings.items():
             self.token_index.cache.keep_listing(path, listing)
         self.listing = self.listing._replace(hub_listings={})
         self._indexer.warn_at_end(self.left_out)
-
-
-class _Cursor:
-    """Points at the next memo of a corpus, memo `number` of task `index`, and joins those that it has passed."""
-
-    def __init__(self, files: StampedFiles) -> None:
-        self.key = files.key
-        self.tasks = list(files.tasks())
-        self.index = self.number = 0
-        self.lines = 0  # of the task's file, in the tasks before it
-        self.passed = Memo()
-
-    @property
-    def task(self) -> Task:
-        return self.tasks[self.index]
-
-    @property
-    def has_task(self) -> bool:
-        return self.index < len(self.tasks)
-
-    @property
-    def is_between_files(self) -> bool:
-        return not (self.has_task and (self.number or self.task.only))
-
-    def step(self, memo: Memo) -> Memo:
-        """Move past a memo, and return it with files and lines counted from the start of the corpus and the file."""
-        memo = memo.moved(self.task.first, self.lines)
-        self.passed.extend(memo)
-        self.passed.memos.append(memo_name(self.task.key, self.number))
-        self.index, self.number = (self.index + 1, 0) if memo.last else (self.index, self.number + 1)
-        self.lines = self.lines + memo.lines if self.has_task and self.task.only else 0
-        return memo

@@ -8,24 +8,21 @@ import contextlib
 import logging
 import multiprocessing
 import os
-import pickle
 import shutil
 import signal
 import tempfile
 import threading
 import time
-import uuid
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Executor, Future, wait
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
 import loky
 import psutil
 
-from hf_multifile.cache.worker import Group, Outcome, Update, Worker
+from hf_multifile.cache.worker import Worker
 from hf_multifile.process import WORKER_VARIABLE, DaemonThreads
 from hf_multifile.reading import slices
 from hf_multifile.tokens.tokenizer import PARALLELISM
@@ -57,7 +54,8 @@ _ENVIRONMENT = {
 def choose_executor(worker: Worker, cores: int, size: int, files: int) -> Executor:
     """Return processes if they repay their start on this much text and these files, and else threads."""
     count = min(cores, size // slices.PART_BYTES + 2 * files // WORTH_PROCESSES_FOR_FILES + 1)
-    may_start = count > 1 and not multiprocessing.current_process().daemon
+    # The memos that a read-only cache does not take stay in the process that made them.
+    may_start = count > 1 and not multiprocessing.current_process().daemon and not worker.cache.is_read_only()
     if may_start and (
         size * min(cores / 4, 1) > WORTH_PROCESSES
         or files > WORTH_PROCESSES_FOR_FILES
@@ -75,14 +73,13 @@ def choose_executor(worker: Worker, cores: int, size: int, files: int) -> Execut
 class Processes(Executor):
     """Runs jobs in processes that each load a copy of the worker once. The constructor raises if they cannot.
 
-    The copy, and what jobs report and return, travel through a temporary folder. A long message in a pipe would block
+    The copy travels through a temporary folder, and a job returns only a number. A long message in a pipe would block
     this process for ever if its sender died half-way through it.
     """
 
     def __init__(self, worker: Worker, count: int) -> None:
         self._folder = Path(tempfile.mkdtemp(prefix="hf_multifile-"))
         self._pool: Any = None
-        self.report = partial(_write_report, self._folder)
         try:
             self._start(worker, count)
         except BaseException:
@@ -91,10 +88,6 @@ class Processes(Executor):
 
     def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future:
         return self._pool.submit(function, *args, **kwargs)
-
-    def take_reports(self) -> list[tuple[int, Update]]:
-        """Return the arguments of the calls that jobs have made to `report` since the last time."""
-        return [_take_file(path) for path in list(self._folder.glob("*.report"))]
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Kill the processes, whatever they are doing."""
@@ -109,7 +102,6 @@ class Processes(Executor):
         self._pool = loky.ProcessPoolExecutor(
             count,
             job_reducers={Worker: partial(_pickle_as_folder, self._folder)},
-            result_reducers=dict.fromkeys([Group, Outcome], partial(_pickle_as_file, self._folder)),
             context=loky.backend.get_context("loky"),  # whatever start method the program has set
             initializer=_start_process,
             initargs=(self._folder, os.getpid(), handled),
@@ -154,29 +146,3 @@ def _pickle_as_folder(folder: Path, worker: Worker) -> tuple:
 @cache
 def _load_worker(folder: Path) -> Worker:
     return Worker.loads((folder / "worker").read_bytes())
-
-
-def _pickle_as_file(folder: Path, result: Any) -> tuple:
-    """Make a job's result carry only the name of a file that holds it, unless the disk is full."""
-    try:
-        return _take_file, (_write_file(folder, result),)
-    except OSError:
-        return pickle.loads, (cloudpickle.dumps(result),)
-
-
-def _write_report(folder: Path, index: int, update: Update) -> None:
-    with contextlib.suppress(OSError):  # the job's result says it all again
-        path = _write_file(folder, (index, update))
-        path.rename(path.with_suffix(".report"))
-
-
-def _write_file(folder: Path, value: Any) -> Path:
-    path = folder / uuid.uuid4().hex
-    path.write_bytes(cloudpickle.dumps(value))
-    return path
-
-
-def _take_file(path: Path) -> Any:
-    value = pickle.loads(path.read_bytes())
-    path.unlink()
-    return value

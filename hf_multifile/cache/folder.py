@@ -19,7 +19,7 @@ import filelock
 import numpy as np
 from huggingface_hub.constants import HF_ASSETS_CACHE
 
-from hf_multifile.cache.format import DAMAGE, FORMAT_VERSION, Memo, Piece, Run
+from hf_multifile.cache.format import DAMAGE, FORMAT_VERSION, Memo, Piece, Run, is_whole
 from hf_multifile.errors import DamagedPieceError
 
 logger = logging.getLogger(__name__)
@@ -40,6 +40,15 @@ class Cache:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_unwritten": {}}
+
+    def is_read_only(self) -> bool:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._publish(path := self.folder / f"{uuid.uuid4().hex}.tmp", [], sync=False)
+            path.unlink()
+        except OSError as error:
+            return error.errno in (errno.EACCES, errno.EPERM, errno.EROFS)
+        return False
 
     def piece_path(self, name: str) -> Path:
         return self.folder / "pieces" / name
@@ -80,18 +89,19 @@ class Cache:
         return found
 
     def has_pieces(self, memo: Memo) -> bool:
-        """Tell whether all pieces of a memo exist and have the right size."""
-        sizes = {run.piece: run.size for run in memo.runs}
+        """Tell whether all pieces of a memo exist, and have the right size, header and end."""
         try:
-            return all(os.stat(f"{self.folder}/pieces/{name}").st_size == size for name, size in sizes.items())
+            for name, size in {run.piece: run.size for run in memo.runs}.items():
+                with open(f"{self.folder}/pieces/{name}", "rb", buffering=0) as file:
+                    head = file.read(64)
+                    if file.seek(-1, os.SEEK_END) + 1 != size or not is_whole(head, size, file.read(1)):
+                        return False
         except OSError:
             return False
+        return True
 
-    def read(self, key: str, number: int = 0, is_checked: bool = True) -> Memo | None:
-        """Return a memo, or None if it or one of its pieces is missing or damaged.
-
-        Memos of version 0.1.0 have no check value, and are found only with `is_checked=False`.
-        """
+    def read(self, key: str, number: int = 0) -> Memo | None:
+        """Return a memo, or None if it or one of its pieces is missing or damaged."""
         name = memo_name(key, number)
         path = f"{self.folder}/memos/{name}"
         try:
@@ -102,17 +112,17 @@ class Cache:
                     memo, used = Memo.loads(file.read()), os.fstat(file.fileno()).st_mtime
         except (OSError, *DAMAGE):
             return None
-        if memo.is_checked != is_checked or used < self.not_before or not self.has_pieces(memo):
+        if used < self.not_before or not self.has_pieces(memo):
             return None
         if used < time.time() - 3600:
             with contextlib.suppress(OSError):
                 os.utime(path)  # for `prune`
         return memo
 
-    def read_task(self, key: str, is_checked: bool = True) -> list[Memo]:
+    def read_task(self, key: str) -> list[Memo]:
         """Return all memos of a task, or none if one is missing."""
         memos: list[Memo] = []
-        while memo := self.read(key, len(memos), is_checked):
+        while memo := self.read(key, len(memos)):
             memos.append(memo)
             if memo.last:
                 return memos
@@ -293,6 +303,6 @@ def _is_sound(path: Path, runs: set[Run]) -> bool:
         piece = Piece(path)
         piece.meta()
         current = (run for run in runs if run.size == piece.size)  # the others are of a piece that this one replaced
-        return all(run == piece.run(run.first, run.first + run.entries, run.continued, run.open) for run in current)
-    except (DamagedPieceError, *DAMAGE):
+        return all(map(piece.holds, current))
+    except DamagedPieceError:
         return False

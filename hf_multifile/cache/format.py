@@ -15,6 +15,7 @@ import orjson
 import pyarrow as pa
 
 from hf_multifile.errors import DamagedPieceError
+from hf_multifile.reading.files import natural_key
 from hf_multifile.reading.records import Note
 from hf_multifile.tokens.engine import narrow
 from hf_multifile.utils import digest
@@ -23,6 +24,7 @@ FORMAT_VERSION = 1
 DAMAGE = (ValueError, LookupError, TypeError)  # what reading damaged JSON raises
 _MAGIC = b"HFMULTI\0"
 _HEADER = struct.Struct("<8sIIQQQQ")  # magic, version, bytes a token, tokens, entries, EOS entries, bytes of JSON
+_OPTIONAL = "memos", "lines", "last", "bytes_read", "in_tar", "tokenized"  # the keys that a memo may lack
 _BASE = 0x9E3779B97F4A7C15  # of the checksum's polynomial
 _ENTRY_MARK = 0xD6E8FEB86659FD93
 _MODULUS = 1 << 64
@@ -43,6 +45,15 @@ class Run(NamedTuple):
     checksum: int
     continued: bool  # a fragment whose document began earlier; a fragment is always a run of its own
     open: bool  # a fragment whose document goes on
+
+    def joined(self, later: "Run") -> list["Run"]:
+        """Return this run and a later one, as one if they are neighbours in a piece and no fragments."""
+        is_apart = (self.piece, self.first + self.entries) != (later.piece, later.first)
+        if is_apart or self.continued or self.open or later.continued or later.open:
+            return [self, later]
+        counts = self.entries + later.entries, self.tokens + later.tokens, self.eos + later.eos
+        checksum = combine([(self.checksum, self.tokens), (later.checksum, later.tokens)])
+        return [Run(*self[:3], *counts, checksum, False, False)]
 
 
 class Origin(NamedTuple):
@@ -82,7 +93,9 @@ class Memo:
     lines: int = 0  # of a task's memo: the line ends in its parts
     last: bool = False  # of a task's memo: whether it ends the task
     memos: list[str] = field(default_factory=list)  # of a corpus's memo: the names of those it joins, for pruning
-    is_checked: bool = True  # version 0.1.0 wrote no check value
+    bytes_read: int = 0  # of a task's memo: how far the task has come with it
+    in_tar: bool = False  # of a task's memo: whether its members are in stored order, and then each has its own runs
+    tokenized: dict[str, list[int]] = field(default_factory=dict)  # the files that its writer had to tokenize
 
     def extend(self, later: "Memo") -> None:
         self.bad += [bad._replace(origin=len(self.origins) + bad.origin) for bad in later.bad]
@@ -92,6 +105,22 @@ class Memo:
         self.engines |= later.engines
         self.notes += later.notes
         self.openers |= later.openers
+
+    @classmethod
+    def in_order_of_members(cls, memos: list["Memo"]) -> "Memo":
+        """Join all memos of a task that has read a tar, with the members of each file in natural order."""
+        whole = cls(lines=sum(memo.lines for memo in memos), last=True)
+        for memo in memos:
+            whole.extend(memo)
+        origins = whole.origins
+        runs = dict(zip((at for at, origin in enumerate(origins) if origin.entries), whole.runs, strict=True))
+        order = sorted(range(len(origins)), key=lambda at: (origins[at].file, natural_key(origins[at].member)))
+        places = {old: new for new, old in enumerate(order)}
+        whole.bad = sorted(bad._replace(origin=places[bad.origin]) for bad in whole.bad)
+        whole.origins, whole.runs = [origins[at] for at in order], []
+        for run in filter(None, map(runs.get, order)):
+            whole.runs[-1:] = whole.runs[-1].joined(run) if whole.runs else [run]
+        return whole
 
     def moved(self, files: int, lines: int) -> "Memo":
         """Return a copy with these amounts added to its file indices and line numbers."""
@@ -106,19 +135,17 @@ class Memo:
             "bad": self.bad,
             "blank": self.blank,
             "engines": sorted(self.engines),
-            "left_out": [],  # version 0.1.0 needs the key, if it shares the cache
             "remarks": self.notes,
             "openers": sorted(self.openers),
         }
-        body = _dumps(fields | ({"memos": self.memos} if self.memos else {"lines": self.lines, "last": self.last}))
+        body = _dumps(fields | {key: value for key in _OPTIONAL if (value := getattr(self, key))})
         return b'%s,"check":"%s"}' % (body[:-1], digest(data=body).encode())
 
     @classmethod
     def loads(cls, data: bytes) -> "Memo":
         """Parse a stored memo. Raise one of `DAMAGE` if it is damaged."""
         fields = dict(orjson.loads(data))
-        check = fields.pop("check", None)
-        if check not in (None, digest(data=_dumps(fields))) or (check is None and "remarks" in fields):
+        if fields.pop("check") != digest(data=_dumps(fields)):
             raise ValueError("the memo is damaged")
         return cls(
             runs=list(map(Run._make, fields["runs"])),
@@ -126,10 +153,9 @@ class Memo:
             bad=list(map(BadRecords._make, fields["bad"])),
             blank=fields["blank"],
             engines=set(fields["engines"]),
-            notes=list(map(Note._make, fields.get("remarks", ()))),
-            openers=set(fields.get("openers", ())),
-            is_checked=check is not None,
-            **{key: fields[key] for key in (["memos"] if "memos" in fields else ["lines", "last"])},
+            notes=list(map(Note._make, fields["remarks"])),
+            openers=set(fields["openers"]),
+            **{key: fields[key] for key in _OPTIONAL if key in fields},
         )
 
 
@@ -160,12 +186,11 @@ class Piece:
     def __init__(self, path: Path) -> None:
         with pa.memory_map(str(path)) as file:
             buffer = file.read_buffer()
-        fields = _HEADER.unpack_from(buffer) if len(buffer) >= _HEADER.size else (b"", 0, 0, 0, 0, 0, 0)
-        magic, version, width, tokens, entries, eos_entries, meta_bytes = fields
-        index_size = 2 * entries + 1 + eos_entries
-        self.size = _HEADER.size + 4 * index_size + width * tokens + meta_bytes
-        if (magic, version, len(buffer)) != (_MAGIC, FORMAT_VERSION, self.size):
+        self.size = len(buffer)
+        if not is_whole(buffer[: _HEADER.size], self.size, buffer[-1:].to_pybytes() if self.size else b""):
             raise DamagedPieceError(f"{path} is damaged")
+        _, _, width, tokens, entries, eos_entries, meta_bytes = _HEADER.unpack_from(buffer)
+        index_size = 2 * entries + 1 + eos_entries
         index = np.frombuffer(buffer, "<u4", index_size, _HEADER.size)
         self.name = path.name
         self.starts = index[: entries + 1]
@@ -180,6 +205,14 @@ class Piece:
         tokens = self.tokens[starts[0] : starts[-1]]
         total = checksum(tokens, starts[continued:-1] - starts[0])
         return Run(self.name, self.size, first, stop - first, *self.count(first, stop), total, continued, is_open)
+
+    def holds(self, run: Run) -> bool:
+        """Tell whether the piece still gives a run's counts and checksum. This reads the run's tokens."""
+        try:  # a sample takes a fragment for a document of its own, and keeps its checksum
+            found = (self.run(run.first, run.first + run.entries, continued) for continued in (run.continued, True))
+            return any(each[:7] == run[:7] for each in found)
+        except DAMAGE:
+            return False
 
     def count(self, first: int, stop: int) -> tuple[int, int]:
         """Count the tokens of the entries from `first` to `stop`, and those of the entries that end in EOS."""
@@ -207,6 +240,15 @@ class Piece:
             return PieceMeta(fields["engine"], parts, fields.get("findings", ()))
         except (*DAMAGE, AttributeError) as error:
             raise DamagedPieceError("the piece is damaged") from error
+
+
+def is_whole(head: Any, size: int, last: bytes) -> bool:
+    """Tell whether a piece's header fits its size, and its last byte ends its JSON. A crash may leave zeros there."""
+    if len(head) < _HEADER.size:
+        return False
+    magic, version, width, tokens, entries, eos_entries, meta_bytes = _HEADER.unpack_from(head)
+    expected = _HEADER.size + 4 * (2 * entries + 1 + eos_entries) + width * tokens + meta_bytes
+    return (magic, version, size, last) == (_MAGIC, FORMAT_VERSION, expected, b"}") and width in (2, 4)
 
 
 def serialize(ids: np.ndarray, counts: np.ndarray, lines: np.ndarray, eos: int | None, meta: PieceMeta) -> list[Any]:

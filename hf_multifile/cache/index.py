@@ -12,7 +12,7 @@ from hf_multifile.cache.folder import Cache
 from hf_multifile.cache.format import BadRecords, Memo, Origin, Piece, Run, combine
 from hf_multifile.errors import bad_file
 from hf_multifile.options import FileOptions
-from hf_multifile.reading.files import find_test_files, member_name, mixed_splits_warning
+from hf_multifile.reading.files import member_name
 from hf_multifile.reading.records import Note, NoteReporter
 
 
@@ -173,9 +173,6 @@ class Indexer:
         for records in memo.bad:
             first = _as_bad_file(records, memo)
             self._reporter.bad_record(name(first.file, first.member), first.line, first.cause, records.remedy)
-        for note in memo.notes:
-            if note.kind == "doubt":
-                self._reporter.warn_of_note(name(note.file, note.member), note)
         self.index.append(memo)
 
     def start_over(self, whole: Memo) -> None:
@@ -185,17 +182,12 @@ class Indexer:
         self.add(whole, ends_a_file=True)
 
     def warn_at_end(self, left_out: list[str]) -> None:
-        """Warn of the files that were left out or skipped, and of test files that an archive has among its members."""
+        """Warn of the files that were left out or skipped."""
         warn = self._reporter.warn
-        if left_out:
-            warn("left out", f"Left out {len(left_out)} file(s) or folder(s), such as {left_out[:3]}.")
+        self._reporter.warn_of_left_out(left_out)
         if skipped := self.index.files_skipped:
             examples = "; ".join(f"{name} ({cause})" for name, cause in itertools.islice(skipped.items(), 3))
             warn("skipped", f"Skipped {len(skipped):,} bad file(s), all in report.files_skipped: {examples}.")
-        in_archives = (origin for origin in self.index.whole.origins if origin.member)
-        for file, origins in itertools.groupby(in_archives, lambda origin: origin.file):
-            if held_out := find_test_files(list(dict.fromkeys(origin.member for origin in origins))):
-                warn("held out", mixed_splits_warning(self.index.names[file], held_out))
 
     def _without_bad_files(self, memo: Memo) -> Memo:
         """Return the memo with nothing left of each bad file but one note, which gives the cause."""
@@ -205,15 +197,16 @@ class Indexer:
             return memo
         bad = {(note.file, note.member): note for note in reversed(causes)}
 
-        def outermost_bad(file: int, member: str) -> tuple[int, str] | None:
-            """Return the first that is bad of the archives around a member, from the outside, and the member itself."""
+        def is_bad(file: int, member: str) -> bool:
+            """Tell whether a member, or an archive around it, is bad."""
             nested = itertools.accumulate(member.split("::"), lambda archive, inner: f"{archive}::{inner}")
-            return next(((file, name) for name in ("", *nested) if (file, name) in bad), None)
+            return any((file, name) in bad for name in ("", *nested))
 
-        kept = [outermost_bad(origin.file, origin.member) is None for origin in memo.origins]
+        kept = [not is_bad(origin.file, origin.member) for origin in memo.origins]
         places = [0, *itertools.accumulate(kept)]
-        notes = [note for note in memo.notes if outermost_bad(note.file, note.member) is None]
-        notes += [bad[key] for key in sorted(bad) if outermost_bad(*key) == key]
+        notes = [note for note in memo.notes if not is_bad(note.file, note.member)]
+        for file, member in sorted(bad):  # the note of a bad archive stands for its bad members too
+            notes += [] if member and is_bad(file, member.rpartition("::")[0]) else [bad[file, member]]
         return replace(
             memo,
             runs=self._kept_runs(memo, kept),

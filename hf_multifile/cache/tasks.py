@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import orjson
 import xxhash
@@ -15,6 +15,7 @@ from hf_multifile.utils import digest
 _MIN_WEIGHT = 2048  # opening a file costs about as much as tokenizing this many bytes
 _COMPRESSION = 3  # about what gzip achieves on text
 _NAMED_FILES = 10
+_VERSION = 4  # raise it when a correction changes what some file gives, and let `migrate` adopt the other memos
 
 
 class Task(NamedTuple):
@@ -46,7 +47,7 @@ class StampedFiles:
 
     def __init__(self, files: list[File], targets: list[File] | None, reader: PartReader) -> None:
         self.files, self.targets, self.reader = files, targets, reader
-        self._settings = reader.settings()
+        self._settings = (*reader.settings(), _VERSION)
         self.stamps = [file.stamp() for file in files + (targets or [])]
         self.key = self._key(files + (targets or []), self.stamps, "corpus")
 
@@ -64,12 +65,7 @@ class StampedFiles:
         return Task(self._key(files, stamps, only), first, files, stamps, sum(stamp[0] for stamp in stamps), only)
 
     def _key(self, files: Sequence[File], stamps: Sequence[Stamp], part: int | str | None) -> str:
-        # A link's own name decides its format, so the name counts beside the path.
-        places = "\0".join([f"{file.path}\0{file.name.rpartition('/')[2]}\0{file.members}" for file in files])
-        settings = (*self._settings, "corrected") if self.reader.corrects_any(files) else self._settings
-        if self.targets is not None and any(map(_is_archive, files)):  # 0.3.0 paired their members by order
-            settings = (*settings, "paired by name")
-        return digest(settings, part, self.targets is None, data=os.fsencode(places) + orjson.dumps(stamps))
+        return key_of(self._settings, files, stamps, part, self.targets is None)
 
     def _divide(self) -> Iterator[Task]:
         """Yield a task for each big file or each of its parts, and one for each group of small files between them."""
@@ -95,8 +91,10 @@ class StampedFiles:
                 first, total = stop, 0
 
 
-def _is_archive(file: File) -> bool:
-    return bool(file.members) or format_and_codec(file.name)[0] in ARCHIVES
+def key_of(settings: tuple, files: Sequence[File], stamps: Sequence[Stamp], part: Any, has_no_targets: bool) -> str:
+    # A link's own name decides its format, so the name counts beside the path.
+    places = "\0".join([f"{file.path}\0{file.name.rpartition('/')[2]}\0{file.members}" for file in files])
+    return digest(settings, part, has_no_targets, data=os.fsencode(places) + orjson.dumps(stamps))
 
 
 def text_size(file: File, size: int) -> int:

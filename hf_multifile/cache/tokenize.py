@@ -18,11 +18,9 @@ from hf_multifile.options import TrainOn
 from hf_multifile.reading import slices
 from hf_multifile.reading.parts import Part
 from hf_multifile.reading.records import NO_CUT, NO_CUT_IN_FILE, Problem, Records, fold
-from hf_multifile.tokens import encoder
 from hf_multifile.tokens.encoder import Encoder, NoSafeCut, text_before
 from hf_multifile.tokens.engine import Ragged, flatten, join, replace, take
 from hf_multifile.tokens.tokenizer import Specials, TokenizerSpec
-from hf_multifile.utils import digest
 
 _CHAT_VERSION = 3  # it stands in the cache's keys, so it changes whenever a record's ids, mask or findings would
 
@@ -67,16 +65,6 @@ class PieceBuilder:
         """Tell whether the work is mostly Python's, so that threads cannot share it. This may load the engines."""
         return any(each.engine.holds_the_gil for each in self.encoders)
 
-    def rekeyed(self, part: Part) -> Part:
-        """Give the part a new key if 0.1.0 may have cut it inside a token, so that the old piece is not reused."""
-        is_short = part.size + len(self.prefix or "") < encoder.SEGMENT_CHARS
-        if is_short or not any(each.checks_vocabulary for each in self.encoders):
-            return part
-        records = part.parse()
-        texts = ((each, text) for column, each in enumerate(self.encoders) for text in self._texts([records], column))
-        key = digest(part.key, "recut") if any(each.was_cut_in_a_token(text) for each, text in texts) else part.key
-        return part._replace(key=key, parse=lambda: records)
-
     def make(self, parts: list[Part]) -> list[Any]:
         """Return the buffers of the piece that holds these parts."""
         parsed = [part.parse() for part in parts]
@@ -92,7 +80,7 @@ class PieceBuilder:
         firsts = [0, *itertools.accumulate(sizes)]
         continuing = ((at, part) for at, part, size in zip(firsts, parts, sizes, strict=False) if part.before and size)
         contexts = {at: text_before(part.before) for at, part in continuing}
-        columns = [each.encode(self._texts(parsed, column), contexts) for column, each in enumerate(self.encoders)]
+        columns = [each.encode(self.texts(parsed, column), contexts) for column, each in enumerate(self.encoders)]
         # A text that gives no ids is as blank as one without characters. Only a file of inputs may have empty targets.
         kept = columns[0][1] > 0
         if len(columns) == 2:
@@ -118,7 +106,7 @@ class PieceBuilder:
         lines = np.frombuffer(b"".join(records.lines for records in parsed), np.uintc)
         return serialize(ids, counts, np.repeat(lines[kept], width), self.eos, meta)
 
-    def _texts(self, parsed: list[Records], column: int) -> list[str]:
+    def texts(self, parsed: list[Records], column: int) -> list[str]:
         """Return one column of all records. A missing target is empty, and the first column gets the prefix."""
         lists = [each.columns[column] if column < len(each.columns) else [""] * len(each.lines) for each in parsed]
         texts = lists[0] if len(lists) == 1 else list(itertools.chain.from_iterable(lists))
@@ -157,14 +145,11 @@ class ChatPieceBuilder(PieceBuilder):
     def holds_the_gil(self) -> bool:
         return True
 
-    def rekeyed(self, part: Part) -> Part:
-        return part
-
     def _encode(self, parts: list[Part], parsed: list[Records]) -> _Encoded:
         rendered = self._render(parsed)
         tokens = self.encoders[0].encode([each.text for each in rendered], {})
         if self.template.sanitizes:
-            tokens = self._sanitized(rendered, self._texts(parsed, 0), tokens)
+            tokens = self._sanitized(rendered, self.texts(parsed, 0), tokens)
         scored = self.scored_tokens.find(rendered, tokens)
         spelt = {at: each.spelt for at, each in enumerate(rendered) if each.spelt}
         tokens = replace(tokens, {at: ids for at, (ids, _) in spelt.items()})
@@ -180,7 +165,7 @@ class ChatPieceBuilder(PieceBuilder):
     def _render(self, parsed: list[Records]) -> list[RenderedRecord]:
         """Apply the chat template to all records. Those on which it fails become bad records of `parsed`."""
         rendered: list[RenderedRecord | Problem] = []
-        for text in self._texts(parsed, 0):
+        for text in self.texts(parsed, 0):
             if self.stop.is_set():
                 raise CancelledError
             rendered.append(self.renderer(text))

@@ -7,7 +7,6 @@ import os
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -405,12 +404,6 @@ def _misread(tables: list[Source], report: Report) -> Iterator[page.Findings]:
     if (share := report.records_skipped / (report.records_skipped + sum(usable))) > _MUCH_DROPPED:
         reason = max(report.skipped, key=report.skipped.__getitem__)
         yield _warning("skipped", share, f"the records are skipped ({reason}). Check the format and the columns.")
-    for table in tables:
-        for folder, size, taken_size, largest in table.documents.corpus.listing.passed_over:
-            if size > taken_size:
-                cause = f"the bytes in {folder} are in files without a known data extension, such as {largest}"
-                remedy = f'To take them, give a pattern such as "{folder.rstrip("/")}/**/*{Path(largest).suffix}".'
-                yield _warning("passed_over", size / (size + taken_size), f"{cause}. {remedy}")
 
 
 def _badly_mixed(rows: Rows, report: Report, data: DataArguments) -> Iterator[page.Findings]:

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any, Literal
 
 from hf_multifile.cache.corpus import Corpus
+from hf_multifile.cache.cursor import Take
 from hf_multifile.cache.folder import cache_root
-from hf_multifile.cache.sample import Take
 from hf_multifile.cache.tokenize import ChatPieceBuilder, PieceBuilder
 from hf_multifile.chat.columns import conversation_shape
 from hf_multifile.chat.probing import answer_header

@@ -4,6 +4,7 @@ A *position* counts through all documents end to end, each with its special toke
 pair, is one document whose positions merely weigh it, since it is never divided.
 """
 
+import contextlib
 import itertools
 import weakref
 from bisect import bisect_right
@@ -14,12 +15,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from hf_multifile.cache.arrays import Store, Stored
+from hf_multifile.cache.arrays import Store, Stored, verify_arrays
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.format import Piece, Run, combine
 from hf_multifile.cache.index import Location, TokenIndex
 from hf_multifile.data.arrays import Recomputable, intersect, offsets, structured
-from hf_multifile.errors import printable
+from hf_multifile.errors import DamagedPieceError, printable
 from hf_multifile.reading.records import require_filter_columns
 from hf_multifile.utils import digest
 
@@ -171,6 +172,22 @@ class Documents(Recomputable):
                 tokens = self._map(at)
             parts.append(tokens[low - starts[at] : high - starts[at]])
             low = starts[at + 1]
+
+    def require_sound(self, first: int, stop: int) -> None:
+        """Check the tokens of some documents against their checksums. Delete a damaged piece, and raise."""
+        index, last = self.index, self.table[stop - 1]
+        tokens = self.table["first"][first], last["first"] + last["size"]
+        low, high = (bisect_right(self._run_starts, token) for token in tokens)
+        for run in index.runs[low - 1 : high]:
+            if not index.open(run).holds(run):
+                folder = index.cache.folder
+                with contextlib.suppress(OSError):
+                    index.cache.piece_path(run.piece).unlink()
+                    verify_arrays(folder, delete_all=True)
+                raise DamagedPieceError(
+                    f"The piece {run.piece} of the token cache at {folder} is damaged, and was deleted if that is "
+                    "allowed. Start again to make it anew."
+                )
 
     def file_checksums(self) -> dict[str, int]:
         """Return a checksum of the tokens of each file that gave any. Only pieces that hold several files are read."""

@@ -68,6 +68,7 @@ def uniform(hashes: np.ndarray, seed: int, depth: int = 0) -> np.ndarray:
 
 def side_hashes(documents: Documents, block: slice, only_prompts: bool) -> np.ndarray:
     """Return the hashes that `by="document"` and `by="prompt"` go by: the sum of (id + 1) * base^place."""
+    documents.require_sound(block.start, block.stop)
     table = documents.table[block]
     firsts, sizes = table["first"], _prompt_sizes(documents, table) if only_prompts else table["size"]
     if documents.entries == 1:  # with any wrapping that masked rows leave out
@@ -96,6 +97,7 @@ def _joined_jobs(documents: Documents, key: str) -> Any:
 
 
 def _hash(documents: Documents, first: int, stop: int) -> Iterator[dict[str, np.ndarray]]:
+    documents.require_sound(first, stop)
     prefixes = (documents.source_prefix, "") if isinstance(documents, Pairs) else ()
     spellings = list(map(_Spelling, documents.corpus.tokenizers, prefixes))
     for block in blocks(stop - first):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hf_multifile.cache.sample import Take, tears
+from hf_multifile.cache.cursor import Take, tears
 from hf_multifile.checks import require, strict
 from hf_multifile.compat import sharded_by_accelerate
 from hf_multifile.data.arrays import blocks, numbers_in
@@ -118,7 +118,7 @@ class RowStream(Advising, torch.utils.data.IterableDataset):
         documents = copy.copy(whole.documents)
         documents.corpus = self._files.sample(Take(tokens, self.seed or 0, is_early=True))
         with whole.documents.corpus.starting_over_on_error():
-            documents.corpus.open()
+            documents.corpus.finish()
         if documents.corpus.token_index.tokens < tokens:
             return None
         source = whole.changed(documents=documents, may_be_empty=True)

@@ -35,7 +35,7 @@ DAMAGE = (OSError, EOFError, zlib.error, _ISAL_ERROR, lzma.LZMAError, zstd.ZstdE
 _CHUNK = 256 << 10
 _LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` writes
 _ZIP_ENTRY = b"PK\x01\x02"
-Members = Iterator[tuple[str, Callable[[], Any]]]  # each member's name, and a function that opens it
+Members = Iterator[tuple[str, int, Callable[[], Any]]]  # each member's name and size, and a function that opens it
 
 
 def decompress(raw: BinaryIO, codec: str, name: str, halt: threading.Event) -> BinaryIO:
@@ -152,7 +152,7 @@ def zip_members(stream: Any) -> Members:
             raise EOFError("its list of members misses the first ones, as when two zip files are joined")
     for member in members:
         if not member.is_dir():
-            yield member.filename, partial(_open_in_zip, archive, member)
+            yield member.filename, member.file_size, partial(_open_in_zip, archive, member)
 
 
 def _open_in_zip(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Any:
@@ -167,7 +167,7 @@ def tar_members(stream: Any, sort: bool) -> Members:
     found = _stored_members(stream)
     for archive, member in sorted(found, key=lambda pair: natural_key(pair[1].name)) if sort else found:
         if member.isfile() or member.islnk() or member.issym():
-            yield member.name.removeprefix("./"), partial(_open_in_tar, archive, member)
+            yield member.name.removeprefix("./"), member.size, partial(_open_in_tar, archive, member)
 
 
 def _stored_members(stream: Any) -> Iterator[tuple[tarfile.TarFile, tarfile.TarInfo]]:

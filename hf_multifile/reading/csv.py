@@ -68,7 +68,7 @@ def _read_records(file: OpenedFile, dialects: list[_Dialect]) -> NumberedRecords
     elif found:
         number, dialect = found
         header = dialect.split(head[number - 1])
-        yield from _notes_on_titles([dialect.split(line) or [line] for line in head[: number - 1]], header)
+        yield from _notes_on_titles([dialect.split(line) or [line] for line in head[: number - 1]], header, file.name)
         dialect = _refine_dialect(dialect, header, head[number:])
         below = _rows(itertools.chain(head[number:], lines), dialect, file.name, number)
         rows = _by_name(itertools.chain([(number, header)], below), file, dialect.delimiter, bom_lines)
@@ -76,12 +76,11 @@ def _read_records(file: OpenedFile, dialects: list[_Dialect]) -> NumberedRecords
         names = _likeliest_header(_possible_headers(head, dialects))
         absent = next((column for column in file.columns if fold(column) not in map(fold, names)), file.columns[0])
         raise _header_error(file.name, records.missing_column(absent, names))
-    watch_for_quotes = not dialect.quoted
+    are_quotes_in_doubt = not dialect.quoted and not file.options.file_format
     for number, record in rows:
-        if watch_for_quotes and not isinstance(record, Problem) and any(map(_is_quoted, record)):
-            watch_for_quotes = False
-            remedy = 'If they are no part of it, pass file_format="csv".'
-            yield Note("doubt", "", "has cells in quotes, which TSV takes as text", remedy)
+        if are_quotes_in_doubt and not isinstance(record, Problem) and any(map(is_quoted, record)):
+            remedy = 'If they are no part of the text, pass file_format="csv". Else pass file_format="tsv".'
+            raise BadRecordError(file.name, number, "a cell is in quotes, with doubled ones inside", remedy)
         yield number, column_set.combine(in_set, record, are_cells=True) if in_set else record
 
 
@@ -120,12 +119,20 @@ def _rows(lines: Iterable[str], dialect: _Dialect, name: str = "", above: int = 
 
 
 def _find_header(head: list[str], columns: Sequence[str], dialects: list[_Dialect]) -> tuple[int, _Dialect] | None:
-    """Return the number of the first line that names all columns, and the dialect that finds the most cells in it."""
+    """Return the number of the first line that names all columns, and the dialect that finds the most cells in it.
+
+    A line with just the column's name is a title if a wider header follows that most lines below it fit.
+    """
+    first = None
     for number, line in enumerate(head, 1):
         cells = {dialect: dialect.split(line) for dialect in dialects}
         if fitting := [dialect for dialect in cells if {*map(fold, columns)} <= {*map(fold, cells[dialect])}]:
-            return number, max(fitting, key=lambda dialect: len(cells[dialect]))
-    return None
+            dialect = max(fitting, key=lambda dialect: len(cells[dialect]))
+            fits = [len(dialect.split(each)) == len(cells[dialect]) for each in head[number:] if each.strip()]
+            if _width(cells[dialect]) > 1 and (not first or 2 * sum(fits) > len(fits)):
+                return number, dialect
+            first = first or (number, dialect)
+    return first
 
 
 def _find_column_set(headers: list[list[str]], column_set: ColumnSet, name: str) -> dict[str, Any]:
@@ -182,14 +189,13 @@ def _most_regular_dialect(head: list[str], dialects: list[_Dialect]) -> _Dialect
     return max(dialects, key=agreement)
 
 
-def _notes_on_titles(above: list[list[str]], header: list[str]) -> Iterator[Note]:
-    """Count the lines above the header, and warn if one of them is as wide as the header."""
-    titles = [cells for cells in above if any(map(str.strip, cells))]
-    if titles:
-        yield Note("titles", amount=len(titles))
-    if any(_width(cells) == _width(header) for cells in titles):
-        cause = f"has {len(titles)} line(s) that look like rows above its header, line {len(above) + 1}"
-        yield Note("doubt", "", cause, "They are left out. If the file has no header, give it one.")
+def _notes_on_titles(above: list[list[str]], header: list[str], name: str) -> Iterator[Note]:
+    """Count the lines above the header. Raise if the last is as wide as the header, which may then be a mere row."""
+    if above and any(map(str.strip, above[-1])) and _width(above[-1]) == _width(header):
+        cause = f"it looks like a row, yet stands above the header, line {len(above) + 1}"
+        raise BadRecordError(name, len(above), cause, "Remove the title, or give the file a header in its first line.")
+    if titles := sum(any(map(str.strip, cells)) for cells in above):
+        yield Note("titles", amount=titles)
 
 
 def _width(cells: list[str]) -> int:
@@ -197,8 +203,10 @@ def _width(cells: list[str]) -> int:
     return max(at for at, cell in enumerate(cells) if cell.strip()) + 1
 
 
-def _is_quoted(cell: str) -> bool:
-    return cell.startswith('"') and cell.endswith('"') and '""' in cell[1:-1]
+def is_quoted(cell: str) -> bool:
+    """Tell whether a cell is as a CSV writer stores a text that has quotes. Dialogue has single ones inside."""
+    inner = cell[1:-1]
+    return cell.startswith('"') and cell.endswith('"') and '""' in inner and '"' not in inner.replace('""', "")
 
 
 def _by_position(rows: _Rows, places: list[int]) -> _Rows:

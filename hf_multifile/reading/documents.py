@@ -9,7 +9,7 @@ from hf_multifile.errors import bad_file
 from hf_multifile.options import Exclude, FormatName, OnBad, Reader, ReadOptions, SampleBy, describes, options_from
 from hf_multifile.reading import slices
 from hf_multifile.reading.files import File, member_name
-from hf_multifile.reading.glob import DataFiles, list_files
+from hf_multifile.reading.glob import CorpusFiles, DataFiles, list_files
 from hf_multifile.reading.parts import Part, Parts
 from hf_multifile.reading.reader import PartReader, RecordShape
 from hf_multifile.reading.records import Note, NoteReporter, require_filter_columns
@@ -45,14 +45,14 @@ def read_documents(
     """
     sample_by = sample_by or "document"
     options = options_from(ReadOptions, locals())
-    return _read_texts(list_files(data_files, None, options).files, PartReader(options, RecordShape([text_column])))
+    return _read_texts(list_files(data_files, None, options), PartReader(options, RecordShape([text_column])))
 
 
-def _read_texts(files: list[File], reader: PartReader) -> Iterator[str]:
+def _read_texts(listing: CorpusFiles, reader: PartReader) -> Iterator[str]:
     def read(file: File) -> Parts:
         return (found for _, found, _ in reader.read_files([file], stores, slices.LINE, threading.Event()))
 
-    options = reader.options
+    files, options, left_out = listing.files, reader.options, list(listing.left_out)
     stores = Stores(options.storage_options)
     reporter = NoteReporter(options, set())
     filter_columns: set[str] = set()
@@ -68,8 +68,7 @@ def _read_texts(files: list[File], reader: PartReader) -> Iterator[str]:
             if any(f"{found.member}::".startswith(f"{member}::") for member in bad):
                 continue
             if isinstance(found, Note):
-                if found.kind == "doubt":
-                    reporter.warn_of_note(name, found)
+                left_out += [name] * (found.kind == "left out")
                 continue
             records = found.parse()
             if records.first_bad:
@@ -80,6 +79,7 @@ def _read_texts(files: list[File], reader: PartReader) -> Iterator[str]:
             filter_columns |= records.filter_columns
             kept, filtered = kept + len(records.lines), filtered + records.filtered
             yield from records.columns[0]
+    reporter.warn_of_left_out(left_out)
     if kept or filtered:
         require_filter_columns(options.filters, filter_columns)
     if not kept:

@@ -4,7 +4,7 @@ import functools
 import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
@@ -25,13 +25,14 @@ EXTENSIONS = {
 _FORMAT_OF = {extension: name for name, extensions in EXTENSIONS.items() for extension in extensions}
 _FORMAT_OF |= {name: name for name in ARCHIVES}
 _SHORT_TARS = {"tgz": "gz", "tbz2": "bz2", "txz": "xz", "tzst": "zst"}
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying)([.-].*)?"
-    r"|(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # written by `datasets`
-    re.IGNORECASE,
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|copying)([.-].*)?", re.IGNORECASE)
+_BY_DATASETS = re.compile(r"(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow", re.I)
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+_SHARD = re.compile(r"[-_. ]?\d+([-_]of[-_]\d+(-[0-9a-f]{16})?)?")
+# Corpora also end in a language or a side. Source code, whose folders have such names too, does not.
+_CORPUS = re.compile(
+    r"[^.]*|.*\.(src|tgt|trg|source|target|raw|tok|tokens|(?!py|js|ts|rs|go|rb|sh|cc|kt|hs|jl)[a-z]{2})"
 )
-_TRAIN_SPLIT = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
-_TEST_SPLIT = re.compile(r"(?<![a-z])(test(ing)?|val|valid(ation)?|dev|eval(uation)?)(?![a-z])")
 _DIGITS = re.compile(r"0*([0-9]+)")
 _LOGIN = re.compile(r"(?<=://)(?!\w+@[\w.]+\.core\.windows\.net)[^/]*@")  # Azure's container@account is no login
 _URL = re.compile(r"\w+://[^\s'\"]+")
@@ -66,6 +67,7 @@ class File(NamedTuple):
 class Matches(NamedTuple):
     files: list[File]
     is_folder: bool = False  # whether the pattern was the name of a folder
+    denied: Sequence[str] = ()  # remote folders that may hold matches, and cannot be listed
 
 
 @functools.lru_cache(64)
@@ -82,7 +84,9 @@ def format_and_codec(name: str) -> tuple[str | None, str | None]:
 def is_data(path: str, any_extension: bool) -> bool:
     """Tell whether this file is taken from a folder or an archive that was named without a pattern."""
     name = path.rpartition("/")[2]
-    return not _NOT_DATA.fullmatch(name) and (any_extension or format_and_codec(name)[0] is not None)
+    kind = format_and_codec(name)[0]
+    is_about_the_data = _BY_DATASETS.fullmatch(name) or (kind in ("text", None) and _ABOUT_THE_DATA.fullmatch(name))
+    return not is_about_the_data and (any_extension or kind is not None)
 
 
 def is_hidden(path: str, pattern: str) -> bool:
@@ -101,21 +105,54 @@ def natural_key(name: str) -> str:
     return _DIGITS.sub(lambda number: f"\1{chr(len(number[1]))}{number[1]}", name) + "\0" + name
 
 
-def find_test_files(paths: list[str]) -> list[str]:
-    """Return the data files that are named as a test or validation split, if others are named as the train split."""
-    start = os.path.commonprefix(paths).rfind("/") + 1
-    tails = {path: path[start:].lower() for path in paths}
-    if not any("train" in tail and _TRAIN_SPLIT.search(tail) and is_data(tail, False) for tail in tails.values()):
-        return []
-    others = (path for path, tail in tails.items() if _TEST_SPLIT.search(tail) and not _TRAIN_SPLIT.search(tail))
-    return [path for path in others if is_data(path, False)]
+def why_not_together(paths: list[str], pattern: str) -> str | None:
+    """Say why one pattern must not take all of these files: a training and a test split, or a file and its archive."""
+    every = set(paths)
+    for path in paths:
+        stem, _, extension = path.rpartition(".")
+        if extension.lower() in CODECS and stem in every:
+            return f"takes both {stem} and {path}, so each document would come twice. Remove one, or pass exclude=."
+    start, by_name = os.path.commonprefix(paths).rfind("/") + 1, dict[str, dict[bool, str]]()
+    asked = set(_SPLIT.findall(pattern.lower().partition("{")[2]))  # braces are one pattern for each
+    for path in paths if any("train" in path[start:].lower() for path in paths) else ():
+        for name, split in _splits_in(path[start:].lower()):
+            if split not in asked - {"train"}:
+                by_name.setdefault(name, {}).setdefault(split == "train", path)
+    for sides in by_name.values():
+        if len(sides) == 2:
+            return (
+                f"takes the test data {sides[False]} along with the training data {sides[True]}. Narrow it, as to "
+                "*train*, or pass exclude=. To train on both, give one pattern for each."
+            )
+    return None
 
 
-def mixed_splits_warning(pattern: str, test_files: list[str]) -> str:
-    return printable(
-        f"{pattern} takes {len(test_files):,} test or validation file(s) along with the training files: "
-        f"{', '.join(test_files[:5])}. To keep them apart, use a pattern such as *train*."
+def _splits_in(path: str) -> Iterator[tuple[str, str]]:
+    """Yield each split that a data file or one of its folders is named after, with that name apart from the split."""
+    *folders, name = path.split("/")
+    kind, codec = format_and_codec(name)
+    name = name.rpartition(".")[0] if codec else name
+    is_corpus = kind or _CORPUS.fullmatch(name) or _SPLIT.fullmatch(name.rpartition(".")[2])
+    if is_corpus and is_data(name, any_extension=True):
+        for each in *folders, name:
+            if found := _SPLIT.search(each):
+                yield _SHARD.sub("", f"{each[: found.start()]}*{each[found.end() :].partition('.')[0]}"), found[1]
+
+
+def why_passed_over(taken: int, others: dict[str, int], start: str) -> str | None:
+    """Say that most bytes of a folder or an archive would be left out, given their sizes. A README is no loss."""
+    sizes = {name: size for name, size in others.items() if is_data(name, any_extension=True)}
+    if sum(sizes.values()) <= taken:
+        return None
+    largest = max(sizes, key=sizes.__getitem__)
+    return (
+        f"has most of its bytes in files without a known data extension, such as {largest}. Say which files you mean, "
+        f'with a pattern such as "{start}*{posixpath.splitext(largest)[1]}" or "{start}*.txt", or pass exclude=.'
     )
+
+
+def cannot_list(folder: str) -> str:
+    return printable(f"You may not list the folder {folder}. Change its permissions, or leave it out with exclude=.")
 
 
 def member_name(file: str, member: str) -> str:

@@ -13,7 +13,7 @@ import re
 import stat
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,7 +25,7 @@ from hf_multifile.checks import require
 from hf_multifile.errors import BadFileError, printable
 from hf_multifile.options import Patterns, ReadOptions
 from hf_multifile.reading import files
-from hf_multifile.reading.files import File, Matches, is_url, natural_key, public
+from hf_multifile.reading.files import File, Matches, cannot_list, is_url, natural_key, public
 from hf_multifile.reading.pairing import pair_files
 from hf_multifile.reading.remote import Stores, open_file
 from hf_multifile.utils import digest
@@ -37,22 +37,12 @@ _AT_A_COMMIT = re.compile(r"@[0-9a-f]{40}(/|$)")
 DataFiles: TypeAlias = datasets.Dataset | Patterns
 
 
-class PassedOver(NamedTuple):
-    """Measures the files that a folder, named without a pattern, did not give because of their extensions."""
-
-    folder: str
-    size: int  # in bytes
-    taken_size: int
-    largest: str
-
-
 class CorpusFiles(NamedTuple):
     """Holds the files that a dataset's patterns match."""
 
     files: list[File]
     targets: list[File] | None  # for line-aligned pairs, the file of targets for each of `files`
     left_out: list[str]
-    passed_over: Sequence[PassedOver] = ()
     hub_listings: Mapping[Path, bytes] = {}  # what to write where once the tokens are cached, for offline runs
 
 
@@ -73,7 +63,7 @@ def list_files(
     targets = None if target_files is None else pair_files(by_pattern, finder.find(target_files))
     taken = {file.name for file in found + (targets or [])} if finder.left_out else ()
     left_out = sorted(set(finder.left_out).difference(taken), key=natural_key)
-    return CorpusFiles(found, targets, left_out, finder.passed_over, finder.hub_listings)
+    return CorpusFiles(found, targets, left_out, finder.hub_listings)
 
 
 class _Finder:
@@ -84,7 +74,6 @@ class _Finder:
         self.stores = Stores(options.storage_options)
         self.exclusion = files.Exclusion(options.exclude)
         self.left_out: list[str] = []
-        self.passed_over: list[PassedOver] = []
         self.hub_listings: dict[Path, bytes] = {}
 
     def find(self, patterns: Patterns) -> list[list[File]]:
@@ -102,10 +91,8 @@ class _Finder:
                 hint = f" It holds no known data extension, only {unwanted[:3]}; a glob takes any." if unwanted else ""
                 hint += f" Note exclude={self.options.exclude}." if self.options.exclude else ""
                 raise FileNotFoundError(f"No file matches {public(os.fspath(given))!r} (from {os.getcwd()}).{hint}")
-            self._measure_passed_over(pattern, wanted, others)
             wanted.sort(key=lambda file: natural_key(file.name))
-            if test_files := files.find_test_files([file.name for file in wanted]):
-                logger.warning(files.mixed_splits_warning(public(pattern), test_files))
+            _refuse_doubtful(public(pattern), wanted, others)
             for file in wanted:
                 found.setdefault((_identity(file), members), file._replace(members=members) if members else file)
             counts.append(len(found))
@@ -118,7 +105,7 @@ class _Finder:
         """Return the data files that one pattern matches, and the other files of the folders that it names."""
         depth, is_local = files.fixed_depth(pattern), not is_url(pattern)
         wanted, others = [], list[File]()
-        for matched, is_folder in self._match_braces(pattern):
+        for matched, is_folder, _ in self._match_braces(pattern):
             matched = [file for file in matched if not self.exclusion.covers(file.name, depth, is_local)]
             data = self._data_among(matched, is_folder)
             wanted += data
@@ -147,12 +134,6 @@ class _Finder:
         wanted, others = ([File(name, name, listed=tuple(stamp)) for name, stamp in each] for each in kept)
         return wanted, others
 
-    def _measure_passed_over(self, pattern: str, wanted: list[File], others: list[File]) -> None:
-        """Note the bytes that a folder lost for their extensions. A README or a licence is no loss."""
-        if sizes := {file.name: file.stamp()[0] for file in others if files.is_data(file.name, any_extension=True)}:
-            taken, largest = sum(file.stamp()[0] for file in wanted), max(sizes, key=sizes.__getitem__)
-            self.passed_over.append(PassedOver(public(pattern), sum(sizes.values()), taken, largest))
-
     def _match_braces(self, pattern: str) -> list[Matches]:
         """Match a pattern as it stands, or else all that its braces stand for. Each number of a range must match."""
         numbered = files.expand_ranges(pattern)
@@ -173,7 +154,7 @@ class _Finder:
         if not is_url(pattern):
             return match_local(pattern, self.left_out, self.exclusion.matches)
         try:
-            return self.stores.match(pattern)
+            return self.stores.match(pattern, self.exclusion.covers)
         except ignored:
             return Matches([])
 
@@ -206,6 +187,16 @@ class _Finder:
         return set()
 
 
+def _refuse_doubtful(pattern: str, wanted: list[File], others: list[File]) -> None:
+    """Raise if a pattern takes files that do not belong together, or if a folder would lose most of its bytes."""
+    cause = files.why_not_together([file.name for file in wanted], pattern)
+    if others and not cause:
+        taken, sizes = sum(file.stamp()[0] for file in wanted), {file.name: file.stamp()[0] for file in others}
+        cause = files.why_passed_over(taken, sizes, f"{pattern.rstrip('/')}/**/")
+    if cause:
+        raise ValueError(printable(f"{pattern} {cause}"))
+
+
 def match_local(pattern: str, left_out: list[str], is_excluded: Callable[[str], bool]) -> Matches:
     """Match a pattern on the disk, entering no excluded folder. Add the folders that it passes over to `left_out`."""
     root, steps = pattern, list[str]()
@@ -215,8 +206,7 @@ def match_local(pattern: str, left_out: list[str], is_excluded: Callable[[str], 
     is_folder = not steps and os.path.isdir(root)
     found: list[File] = []
     real_folders: dict[str, str] = {}
-    unreadable: set[str] = set()
-    for name in _walk(root, ["**", "*"] if is_folder else steps, unreadable, is_excluded):
+    for name in _walk(root, ["**", "*"] if is_folder else steps, is_excluded):
         if "__MACOSX" in name and files.is_hidden(name, pattern):
             continue
         mode = os.lstat(name).st_mode
@@ -234,16 +224,11 @@ def match_local(pattern: str, left_out: list[str], is_excluded: Callable[[str], 
             raise ValueError(f"{printable(name)} {cause}. Save its content to a file.")
         elif "**" not in pattern and not is_folder:
             left_out.append(f"{name}/")
-    for folder in sorted(unreadable, key=natural_key):
-        logger.warning(f"Left out the folder {printable(folder)}, which you may not read. Change its permissions.")
-        left_out.append(_join(folder, ""))
     return Matches(found, is_folder)
 
 
-def _walk(
-    path: str, steps: list[str], unreadable: set[str], is_excluded: Callable[[str], bool], entered: set | None = None
-) -> Iterator[str]:
-    """Yield the paths below `path` that match `steps`, a pattern's components. Add denied folders to `unreadable`.
+def _walk(path: str, steps: list[str], is_excluded: Callable[[str], bool], entered: set | None = None) -> Iterator[str]:
+    """Yield the paths below `path` that match `steps`, a pattern's components.
 
     Links may lead in circles, so a ** enters each folder once, by its first name in natural order, and notes it.
     """
@@ -255,7 +240,7 @@ def _walk(
         step, rest = steps[0], steps[1:]
         literal = _join(path, step)
         if not _WILDCARD.search(step) or ("*" not in step and os.path.lexists(literal)):
-            yield from () if is_excluded(literal) else _walk(literal, rest, unreadable, is_excluded)
+            yield from () if is_excluded(literal) else _walk(literal, rest, is_excluded)
             return
         with os.scandir(path or os.curdir) as listing:
             entries = {entry.name: entry for entry in listing if step[0] == "." or entry.name[0] != "."}
@@ -264,7 +249,7 @@ def _walk(
             if (real := os.path.realpath(path)) in entered:
                 return
             entered.add(real)
-            yield from _walk(path, rest or ["*"], unreadable, is_excluded)
+            yield from _walk(path, rest or ["*"], is_excluded)
             rest = steps
         names = fnmatch.filter(entries, step)
         if rest:
@@ -272,9 +257,11 @@ def _walk(
             names = sorted(folders, key=lambda name: natural_key(f"{name}/"))
         for name in names:
             if not is_excluded(child := _join(path, name)):
-                yield from _walk(child, rest, unreadable, is_excluded, entered) if rest else [child]
-    except PermissionError:
-        unreadable.add((path if steps else os.path.dirname(path)) or os.curdir)
+                yield from _walk(child, rest, is_excluded, entered) if rest else [child]
+    except PermissionError as error:
+        if error.__cause__:  # it is this very error, from further down
+            raise
+        raise PermissionError(cannot_list((path if steps else os.path.dirname(path)) or os.curdir)) from error
     except OSError as error:
         if error.errno not in _ABSENT:
             raise

@@ -25,7 +25,7 @@ _EXHAUSTED_LIMIT = re.compile(r"\br=0;\s*t=(\d+)")  # in the RateLimit header: n
 _PREFIXES = {"model": "", "dataset": "datasets/", "space": "spaces/"}
 _URL = re.compile(
     r"(?P<root>hf://(?!buckets/)(?:(?P<kind>dataset|space|model)s/)?(?P<repo>[^/@]+/[^/@]+)"
-    r"(?:@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?)/?(?P<path>.*)"
+    r"(?:@(?P<revision>refs/convert/[^/]+|refs/pr/[^/]+|[^/]+))?)/?(?P<path>.*)"
 )
 
 

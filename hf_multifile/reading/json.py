@@ -18,8 +18,8 @@ from hf_multifile.reading.records import (
     Problem,
     Record,
     Records,
-    corrected_formats,
     fold,
+    keeps_digits,
     pick,
 )
 
@@ -29,9 +29,9 @@ _LONG_NUMBER = b"0" * 19  # an integer of fewer digits fits into 64 bits
 _Scanned = Iterator[tuple[int, Record]]  # each record comes with its line
 
 
-def loads(data: bytes, keeps_digits: bool = True) -> Any:
+def loads(data: bytes, is_exact: bool = True) -> Any:
     """Parse one JSON value, if possible with orjson. That refuses Python's NaN, and rounds integers over 64 bits."""
-    if not (keeps_digits and _LONG_NUMBER in data.translate(_DIGITS_TO_ZERO)):
+    if not (is_exact and _LONG_NUMBER in data.translate(_DIGITS_TO_ZERO)):
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:
@@ -41,6 +41,9 @@ def loads(data: bytes, keeps_digits: bool = True) -> Any:
 
 def jsonl_parts(file: OpenedFile) -> Parts:
     head, file = file.as_text()
+    if file.options.field is not None and head.strip():
+        remedy = 'Leave out field=, or pass file_format="json" if each line has its records under that key.'
+        raise BadRecordError(file.name, 1, "it is JSONL, whose lines are its records, so field= means nothing", remedy)
     if file.only or not _is_indented(head):
         return _line_parts(file)
     if file.only is None:
@@ -57,7 +60,7 @@ def json_parts(file: OpenedFile) -> Parts:
 
 
 def _line_parts(file: OpenedFile) -> Parts:
-    parser_name = "corrected jsonl" if "jsonl" in corrected_formats(file.columns) else "jsonl"
+    parser_name = "corrected jsonl" if keeps_digits(file.columns) else "jsonl"  # these are fixed keys of pieces
     return cut_into_parts(file, slices.LINE, parser_name, _parse_lines, tuple(file.columns))
 
 
@@ -85,7 +88,7 @@ def _parse_lines(data: bytes, columns: Sequence[str]) -> Records:
 
 def _parse_line(line: bytes, columns: Sequence[str]) -> Record:
     try:
-        return pick(loads(line, keeps_digits=isinstance(columns[0], ColumnSet)), columns)
+        return pick(loads(line, is_exact=isinstance(columns[0], ColumnSet)), columns)
     except UnicodeDecodeError:
         return UNDECODABLE
     except (ValueError, RecursionError) as error:
@@ -108,6 +111,9 @@ def _scan_records(file: OpenedFile, head: bytes, field: str | None) -> _Scanned:
     slices.require_text(head, file.name, by_line=False)
     scanner = _Scanner(file.stream, file.name)
     if scanner.peek() == "[":
+        if field is not None:
+            remedy = f'Leave out field=. For a key inside each record, pass text_column="{field}.text".'
+            raise BadRecordError(file.name, scanner.line, "it is a list of records, so field= means nothing", remedy)
         yield from ((scanner.line, pick(scanner.value(), file.columns)) for _ in scanner.items("[", "]"))
         scanner.expect("")
     while scanner.peek():

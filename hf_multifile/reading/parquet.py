@@ -4,9 +4,12 @@ Plain text stays in Arrow's arrays until a part is parsed, so that the reader of
 """
 
 import contextlib
+import io
 import itertools
+import math
 import shutil
 import tempfile
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -160,13 +163,58 @@ def _parquet_blocks(stream: Any, metadata: Any, wanted: _Wanted, only: int | Non
         chunks = [group.column(at) for group in groups[-1:] for at in range(group.num_columns)]
         ends = ((each.dictionary_page_offset or each.data_page_offset) + each.total_compressed_size for each in chunks)
         _refuse_concatenated(stream, max(ends, default=0) + metadata.serialized_size + 8, b"PAR1PAR1")
-    rows = 0
-    for index in range(len(groups)) if only is None else [only]:
+    rows, indices = 0, range(len(groups)) if only is None else [only]
+    stream = _ReadingNeighbours(stream, [chunk for index in indices for chunk in _chunks_of(groups[index], wanted)])
+    for index in indices:
         for batch in _read_row_group(stream, metadata, index, wanted):
             rows += len(batch)
             yield batch, wanted
     if rows != (expected := (metadata if only is None else groups[only]).num_rows):
         raise EOFError(f"it gives {rows:,} rows, but says that it has {expected:,}")
+
+
+def _chunks_of(group: Any, wanted: _Wanted) -> Iterator[tuple[int, int]]:
+    """Yield where each wanted column of a row group starts and stops in the file."""
+    names = tuple(".".join(path) + "." for path in wanted.paths)
+    for chunk in map(group.column, range(group.num_columns)):
+        if f"{chunk.path_in_schema}.".startswith(names):
+            yield (start := chunk.dictionary_page_offset or chunk.data_page_offset), start + chunk.total_compressed_size
+
+
+class _ReadingNeighbours(io.RawIOBase):
+    """Reads neighbouring chunks of a file in one go, since each read of a remote file is a request.
+
+    What lies between two chunks is read with them if it is smaller than the second, so at most half is read in vain.
+    """
+
+    def __init__(self, stream: Any, chunks: list[tuple[int, int]]) -> None:
+        self._stream, self._position, self._held = stream, 0, (0, b"")
+        self._blocks: list[tuple[int, int]] = []
+        for start, stop in sorted(chunks):
+            first, end = self._blocks[-1] if self._blocks else (0, -_BLOCK_BYTES)
+            if start - end <= stop - start and stop - first <= _BLOCK_BYTES and self._blocks:
+                self._blocks[-1] = first, stop
+            elif stop - start <= _BLOCK_BYTES:
+                self._blocks.append((start, stop))
+
+    def readable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence != io.SEEK_SET:
+            offset += self._position if whence == io.SEEK_CUR else self._stream.seek(0, io.SEEK_END)
+        self._position = offset
+        return offset
+
+    def read(self, size: int = -1) -> bytes:
+        at, self._position = self._position, self._position + size
+        start, stop = self._blocks[bisect_right(self._blocks, (at, math.inf)) - 1] if self._blocks else (0, 0)
+        if not start <= at <= at + size <= stop:
+            start, stop = at, at + size
+        if self._held[0] != start or len(self._held[1]) < stop - start:
+            self._stream.seek(start)
+            self._held = start, self._stream.read(stop - start)
+        return self._held[1][at - start : at - start + size]
 
 
 def _read_row_group(stream: Any, metadata: Any, index: int, wanted: _Wanted) -> Iterator[Any]:

@@ -1,12 +1,16 @@
 """Reads the parts of a file: opens it, unpacks its codec and archive, and hands it to its format."""
 
+import contextlib
 import functools
+import inspect
 import sys
 import tarfile
 import threading
+import types
 import uuid
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 from hf_multifile.checks import require
@@ -18,6 +22,7 @@ from hf_multifile.reading.files import ARCHIVES, File, format_and_codec, member_
 from hf_multifile.reading.parts import NumberedRecords, OpenedFile, Part, Parts, as_utf8, gather_into_parts
 from hf_multifile.reading.records import ColumnSet, Note, TemplateColumnSet
 from hf_multifile.reading.remote import Stores, open_each, open_file
+from hf_multifile.utils import digest
 
 FORMATS: dict[str, Callable[[OpenedFile], Parts]] = {
     "text": text.document_parts,
@@ -31,7 +36,15 @@ FORMATS: dict[str, Callable[[OpenedFile], Parts]] = {
 _MEMBER_DAMAGE = (*compression.DAMAGE, zipfile.BadZipFile, UnicodeDecodeError)
 _DAMAGE = (*_MEMBER_DAMAGE, tarfile.TarError)  # if a member breaks off, the whole tar is damaged
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_LFS_POINTER_SIZES = range(120, 200)
+_EXTENSION_BY_START = {  # of files whose extension hides that they are no text
+    b"\x1f\x8b\x08": ".gz",
+    b"\xfd7zXZ\0": ".xz",
+    b"\x28\xb5\x2f\xfd": ".zst",
+    b"\x04\x22\x4d\x18": ".lz4",
+    b"BZh91AY&SY": ".bz2",
+    b"PK\x03\x04": ".zip",
+    b"PAR1\x15": ".parquet",
+}
 _MAX_ARCHIVE_DEPTH = 2
 
 
@@ -49,8 +62,7 @@ class PartReader:
         self.options = options
         self.shape = _with_template_and_filters(shape, options)
         self._exclusion = files.Exclusion(options.exclude)
-        self._reader_key = options.reader and (_import_path(options.reader), options.reader_version)
-        self._corrected_formats = records.corrected_formats(self.shape.columns or ())
+        self._reader_key = options.reader and _key_of_reader(options.reader, options.reader_version)
 
     def read_files(
         self,
@@ -86,9 +98,7 @@ class PartReader:
         """Return all that decides which parts a file's bytes give. It stands in the keys of memos."""
         options = self.options
         reading = (options.sample_by, options.delimiter, options.file_format, options.encoding, self._reader_key)
-        optional: list[Any] = [] if options.field is None else [options.field]  # unset, they leave old keys valid
-        optional += [options.exclude] if options.exclude else []
-        return (*reading, self.shape.columns, self.shape.is_pair, slices.PART_BYTES, *optional)
+        return (*reading, self.shape.columns, self.shape.is_pair, slices.PART_BYTES, options.field, options.exclude)
 
     def can_seek(self, file: File) -> bool:
         """Tell whether each part of this file can be read from its byte offset, without the parts before it."""
@@ -100,19 +110,6 @@ class PartReader:
         if kind == "parquet":
             return file.has_ranges
         return self.can_seek(file) and (kind != "text" or self.options.sample_by == "line")
-
-    def reads_as_first_released(self, file: File, size: int) -> bool:
-        """Tell whether version 0.1.0 surely read this file right. It could misread all others, or miss their damage."""
-        kind, codec = format_and_codec(file.name)
-        plain = kind in ("text", "jsonl") and self.format_of(file.name) in ("text", "jsonl") and not self.shape.is_pair
-        return plain and (codec is None or (codec == "gz" and size > 0)) and size not in _LFS_POINTER_SIZES
-
-    def corrects_any(self, to_read: Sequence[File]) -> bool:
-        """Tell whether 0.2.0 may have taken other records from one of these files, so that its memos do not count."""
-        if not self._corrected_formats:
-            return False
-        could_be_any = self.options.reader or any(self.format_of(file.name) == "text" for file in to_read)  # an archive
-        return bool(could_be_any) or any(self.format_of(file.name) in self._corrected_formats for file in to_read)
 
     def count_row_groups(self, file: File) -> int:
         """Return the number of row groups of a Parquet file, or 0 if it is damaged."""
@@ -211,6 +208,10 @@ class PartReader:
         head = stream.peek(512)[:512]
         if head.startswith(_LFS_POINTER) and b"\noid " in head and len(head) < 512:
             raise BadFileError(name, "is a Git LFS pointer, not the data", "Fetch the file with `git lfs pull`.")
+        if not (codec or self.options.reader) and head.startswith(tuple(_EXTENSION_BY_START)):
+            right = next(extension for start, extension in _EXTENSION_BY_START.items() if head.startswith(start))
+            if right[1:] not in (kind, self.options.file_format):
+                raise BadFileError(name, f"is a {right} file, which its name does not say", f"Add {right} to its name.")
         if codec and not (kind == "parquet" and head.startswith(b"PAR1")):  # a.parquet.gzip may name its inner codec
             if not head:
                 raise damaged(name, EOFError("it is empty, which a compressed file never is"))
@@ -227,19 +228,25 @@ class PartReader:
     ) -> Iterator[tuple[str, Callable[[], BinaryIO] | None]]:
         """Yield each wanted member with its opener. Without a pattern, members that are not data come with None."""
         members = compression.zip_members(stream) if archive == "zip" else compression.tar_members(stream, sort=aligned)
-        seen, taken = [], 0
-        for member, opener in members:
+        taken, others = dict[str, int](), dict[str, int]()  # the members' sizes
+        for member, size, opener in members:
             if files.is_hidden(member, pattern or "") or self._exclusion.covers(member):
                 continue
-            seen.append(member)
-            if pattern is None and not files.is_data(member, aligned or self.options.any_extension):
-                yield member, None
-            elif pattern is None or files.member_matches(member, pattern):
-                taken += 1
-                yield member, opener
+            any_extension = aligned or self.options.any_extension
+            is_taken = (
+                files.is_data(member, any_extension) if pattern is None else files.member_matches(member, pattern)
+            )
+            (taken if is_taken else others)[member] = size
+            if is_taken or pattern is None:
+                yield member, opener if is_taken else None
+        label = member_name(name, pattern or "")
         if not taken:
-            cause = f"matches no data among {seen[:10]}"
-            raise BadFileError(member_name(name, pattern or ""), cause, f'Name members as "{name}::pattern".')
+            raise BadFileError(
+                label, f"matches no data among {list(others)[:10]}", f'Name members as "{name}::pattern".'
+            )
+        cause = files.why_not_together(list(taken), pattern or "")
+        if cause := cause or files.why_passed_over(sum(taken.values()), {} if pattern else others, f"{name}::"):
+            raise ValueError(printable(f"{label} {cause}"))
 
     def _stored_format(self, file: File) -> str | None:
         """Return the format of the file's stored bytes, or None if a codec, an archive or `reader=` is in between."""
@@ -303,15 +310,29 @@ def _call_reader(reader: Callable[..., Iterable[Any]], file: OpenedFile, columns
         raise BadRecordError(file.name, number + 1, cause, "Fix the file or the reader.") from error
 
 
-def _import_path(reader: Callable[..., Any]) -> str:
-    """Return the reader's import path, for the cache key. A lambda, closure or object gets a random text instead.
+def _key_of_reader(reader: Callable[..., Any], version: Any) -> tuple:
+    """Return the reader's import path, its version and a hash of its module, for the keys of memos.
 
-    So does a function of the main script, since every script has that module's name. The files are then read on every
-    run, but not tokenized again.
+    A lambda, a closure, an object and a function of the main script get a random key instead. The files are then read
+    on every run, but not tokenized again.
     """
-    module, name = getattr(reader, "__module__", ""), getattr(reader, "__qualname__", "")
-    named = functools.reduce(lambda owner, key: getattr(owner, key, None), name.split("."), sys.modules.get(module))
-    return f"{module}.{name}" if named is reader and module not in ("__main__", "__mp_main__") else uuid.uuid4().hex
+    module, name = sys.modules.get(getattr(reader, "__module__", "")), getattr(reader, "__qualname__", "")
+    named = functools.reduce(lambda owner, key: getattr(owner, key, None), name.split("."), module)
+    if module and named is reader and module.__name__ not in ("__main__", "__mp_main__"):
+        with contextlib.suppress(OSError, AttributeError, TypeError):
+            source = Path(inspect.getfile(module)).read_bytes()
+            # The file may have been edited since it was imported, so the code that will run counts too.
+            return f"{module.__name__}.{name}", version, digest(_running_code(reader.__code__), data=source)
+    return uuid.uuid4().hex, version
+
+
+def _running_code(code: types.CodeType) -> list[Any]:
+    inner = (_running_code(each) if isinstance(each, types.CodeType) else each for each in code.co_consts)
+    return [
+        code.co_code,
+        code.co_names,
+        *(sorted(map(repr, each)) if type(each) is frozenset else each for each in inner),
+    ]
 
 
 def _name_damage(items: Iterator[Any], name: str, kinds: tuple[type[Exception], ...] = _DAMAGE) -> Iterator[Any]:

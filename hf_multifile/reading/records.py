@@ -1,7 +1,6 @@
 """Picks the wanted columns of records, checks their text, and counts and reports the records that are left out."""
 
 import dataclasses
-import datetime
 import itertools
 import logging
 from array import array
@@ -42,9 +41,9 @@ Record = Sequence[Any] | Problem  # the values of the wanted columns
 class Note(NamedTuple):
     """Holds a fact about a file other than its records. The cache keeps it, so that a warm run reports it too."""
 
-    # "doubt" warns that the file may be misread, and "filter column" names in `cause` a column that some record has.
+    # "filter column" names in `cause` a column that some record has.
     # "titles" counts lines above a header, "blank" pairs with a blank text, and "filtered" records that did not pass.
-    kind: Literal["left out", "bad file", "doubt", "titles", "blank", "filtered", "filter column"]
+    kind: Literal["left out", "bad file", "titles", "blank", "filtered", "filter column"]
     member: str = ""
     cause: str = ""
     remedy: str = ""
@@ -184,19 +183,12 @@ def require_filter_columns(filters: Filters | None, seen: set[str]) -> None:
             raise ValueError(printable(f'filters names the column "{column}", which no record has. Check its name.'))
 
 
-def corrected_formats(columns: Sequence[Any]) -> set[str]:
-    """Return the formats from which 0.2.0 may have taken other records for these columns. They get new cache keys."""
-    column_set = columns[0] if columns else None
-    if isinstance(column_set, TemplateColumnSet):  # it printed NaN, and rounded long integers
-        return {"jsonl", "json", "parquet", "arrow"}
-    formats: set[str] = set()
-    for each in itertools.chain(*column_set.filters or ()) if isinstance(column_set, ColumnSet) else ():
-        if any(isinstance(value, int) and value.bit_length() > 63 for value in each.values):
-            formats |= {"jsonl", "json"}
-        has_dates = any(isinstance(value, datetime.date) for value in each.values)
-        if has_dates or each != each.for_float32() or "." in each.column:  # a dot may reach into a column of JSON
-            formats |= {"parquet", "arrow"}
-    return formats
+def keeps_digits(columns: Sequence[Any]) -> bool:
+    """Tell whether the digits of an integer over 64 bits can decide a record: by a template, or by a filter on one."""
+    column_set = next(iter(columns), None)
+    conditions = itertools.chain(*column_set.filters or ()) if isinstance(column_set, ColumnSet) else ()
+    is_long = (isinstance(value, int) and value.bit_length() > 63 for each in conditions for value in each.values)
+    return isinstance(column_set, TemplateColumnSet) or any(is_long)
 
 
 def _find_problem(values: Sequence[Any], names: Sequence[str]) -> Problem | None:
@@ -359,9 +351,9 @@ class NoteReporter:
             raise BadRecordError(name, line, cause, remedy)
         self.warn(name, f"Skipping the bad records of {name}. The first is at line {line}: {cause}.")
 
-    def warn_of_note(self, name: str, note: Note) -> None:
-        """Warn that a file may be misread, unless another file had the same remedy."""
-        self.warn(note.remedy, f"{name} {note.cause}. {note.remedy}")
+    def warn_of_left_out(self, names: list[str]) -> None:
+        if names:
+            self.warn("left out", f"Left out {len(names)} file(s) or folder(s), such as {names[:3]}.")
 
     def warn(self, topic: str, message: str) -> None:
         if topic not in self._warned:

@@ -1,6 +1,8 @@
 """Lists and downloads remote files, and opens any file, local or remote, as a buffered stream that can seek."""
 
+import ftplib
 import io
+import itertools
 import os
 import tempfile
 import threading
@@ -8,16 +10,19 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
-from functools import cached_property
+from fnmatch import fnmatchcase
+from functools import cached_property, partial
 from typing import Any, BinaryIO, Protocol, TypeVar
 from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import fsspec
 
+from hf_multifile.compat import overriding
 from hf_multifile.errors import printable
 from hf_multifile.process import DaemonThreads
 from hf_multifile.reading import slices
-from hf_multifile.reading.files import File, Matches, Stamp, is_hidden, is_url, public, without_secrets
+from hf_multifile.reading.files import File, Matches, Stamp, cannot_list, is_hidden, is_url, public, without_secrets
 
 T = TypeVar("T")
 _CONTENT_TAGS = ("ETag", "etag", "blob_id", "generation")
@@ -87,9 +92,9 @@ class Stores:
         options = {key: value for key, value in self._shared.items() if not (lacks_hub_options and key in _HUB_OPTIONS)}
         options.update(self._by_protocol.get(protocol, {}))
         inner = {each: dict(self._by_protocol.get(each, {})) for each in chained if each in (*self._by_protocol, *_WEB)}
-        for each, own in [(protocol, options), *inner.items()]:
-            if each in _WEB:  # without this, aiohttp ignores HTTP_PROXY and HTTPS_PROXY
-                own["client_kwargs"] = {"trust_env": True, **own.get("client_kwargs", {})}
+        for link in url.split("::"):
+            if (each := link.partition("://")[0]) in _WEB:
+                _set_proxy(options if each == protocol else inner[each], link)
         return options | inner
 
     def require_one_owner_of_token(self, patterns: Iterable[str]) -> None:
@@ -111,9 +116,11 @@ class Stores:
     def of(self, url: str) -> Store:
         return next((store for store in self._own_stores if store.takes(url)), _FsspecStore(self.options_for(url)))
 
-    def match(self, url: str) -> Matches:
+    def match(self, url: str, is_excluded: Callable[[str], bool] = lambda folder: False) -> Matches:
         kept = (ImportError, FileNotFoundError, ValueError)
         found = _call_store(url, "cannot be listed", lambda: self.of(url).match(url), kept)
+        for folder in itertools.filterfalse(is_excluded, found.denied):
+            raise PermissionError(cannot_list(folder))
         for at, file in enumerate(found.files):
             if len(file.stamp()) == 1:  # the store cannot tell when the file changes, so every run has to read it
                 found.files[at] = file._replace(listed=(*file.stamp(), uuid.uuid4().hex))
@@ -138,6 +145,19 @@ class Stores:
             return file.stamp() != stamp
         now = _call_store(file.path, "cannot be checked", lambda: self.of(file.path).stamp(file))
         return now != stamp[: len(now)]
+
+
+def _set_proxy(options: dict[str, Any], url: str) -> None:
+    """Let aiohttp use the proxy and the netrc file of the environment.
+
+    It takes both or neither, and refuses a netrc entry beside the user's own login, and a proxy without a scheme.
+    """
+    client = options.get("client_kwargs", {})
+    has_login = any(name.lower() == "authorization" for each in (options, client) for name in each.get("headers") or ())
+    options["client_kwargs"] = {"trust_env": not has_login, **client}
+    proxy = "" if "trust_env" in client else getproxies().get(url.partition("://")[0], "")
+    if proxy and (has_login or "://" not in proxy) and not proxy_bypass(urlsplit(url).hostname or ""):
+        options.setdefault("proxy", proxy if "://" in proxy else f"http://{proxy}")
 
 
 def _call_store(url: str, failure_text: str, call: Callable[[], T], kept: tuple[type[Exception], ...] = ()) -> T:
@@ -167,6 +187,19 @@ class _FsspecStore:
     def match(self, url: str) -> Matches:
         filesystem, pattern = fsspec.core.url_to_fs(url, **self.options)
         filesystem.invalidate_cache()
+        denied: list[str] = []
+        with overriding(filesystem, {"ls": partial(_strict_ls, filesystem, filesystem.ls, denied)}):
+            found, is_folder = self._find(filesystem, pattern)
+        files = []
+        for path, info in found.items():
+            if info["type"] != "directory" and not path.endswith("/") and not is_hidden(path, pattern):
+                stamp = _stamp_from(info if any(map(info.get, _CONTENT_TAGS)) else filesystem.info(path))
+                address = _url_of(filesystem, url, pattern, path)
+                files.append(File(public(address), address, listed=stamp))
+        return Matches(files, is_folder, [path for path in denied if _may_hold_matches(path, pattern, is_folder)])
+
+    def _find(self, filesystem: Any, pattern: str) -> tuple[dict[str, Any], bool]:
+        """Return what a file's name, a folder's or a pattern matches, and whether it is a folder's."""
         is_file = filesystem.isfile(pattern)
         is_folder = not is_file and filesystem.isdir(pattern)
         if is_file:
@@ -176,13 +209,7 @@ class _FsspecStore:
         else:  # brackets may be part of a name, so they are tried as text first
             found = filesystem.glob(pattern.replace("[", "[[]"), detail=True) if "[" in pattern else {}
             found = found or filesystem.glob(pattern, detail=True)
-        files = []
-        for path, info in found.items():
-            if info["type"] != "directory" and not path.endswith("/") and not is_hidden(path, pattern):
-                stamp = _stamp_from(info if any(map(info.get, _CONTENT_TAGS)) else filesystem.info(path))
-                address = _url_of(filesystem, url, pattern, path)
-                files.append(File(public(address), address, listed=stamp))
-        return Matches(files, is_folder)
+        return found, is_folder
 
     def stamp(self, file: File) -> Stamp:
         filesystem, path = fsspec.core.url_to_fs(file.path, **self.options)
@@ -198,6 +225,25 @@ class _FsspecStore:
                 if halt.is_set():
                     raise CancelledError
                 sink.write(data)
+
+
+def _strict_ls(filesystem: Any, ls: Callable[..., Any], denied: list[str], path: str, *args: Any, **kwargs: Any) -> Any:
+    """List a folder, and note it if that is denied. fsspec would pass over it, or on FTP take it for empty."""
+    try:
+        if not (found := ls(path, *args, **kwargs)) and hasattr(filesystem, "ftp"):
+            filesystem.ftp.dir(path, lambda line: None)
+    except (PermissionError, ftplib.Error):
+        denied.append(path)
+        return []
+    return found
+
+
+def _may_hold_matches(folder: str, pattern: str, is_folder: bool) -> bool:
+    """Tell whether a pattern leads into a folder. fsspec also lists others."""
+    names, steps = folder.rstrip("/").split("/"), [*pattern.rstrip("/").split("/"), *["**"] * is_folder]
+    before = list(itertools.takewhile("**".__ne__, steps))
+    is_in_reach = len(before) < len(steps) or len(names) < len(steps)
+    return is_in_reach and all(map(fnmatchcase, names, before)) and not is_hidden(folder, pattern)
 
 
 def _stamp_from(info: dict[str, Any]) -> Stamp:

@@ -85,7 +85,7 @@ def raw_parts(
         before = buffer.get(start - _LOOK_BACK, start)
         found = buffer.find_cut(goal, cuts, cuts.limit)
         data = buffer.get(start, found[0] if found else goal)
-        lines = _count_lines(data)
+        lines = count_lines(data)
         if not start:
             require_text(data, name, by_line)
         if found:
@@ -123,8 +123,14 @@ def text_blocks(stream: Any, name: str) -> Iterator[str]:
 
 
 def lines_of(stream: Any, name: str) -> Iterator[str]:
-    """Yield the lines of a UTF-8 stream, without their ends."""
-    return itertools.chain.from_iterable(text.removesuffix("\n").split("\n") for text in text_blocks(stream, name))
+    """Yield the lines of a UTF-8 stream, without their ends and BOMs."""
+    blocks = (text.removeprefix("\ufeff").replace("\n\ufeff", "\n") for text in text_blocks(stream, name))
+    return itertools.chain.from_iterable(text.removesuffix("\n").split("\n") for text in blocks)
+
+
+def without_boms(data: bytes) -> bytes:
+    """Remove the BOMs at the starts of lines, which `cat` leaves when it joins files."""
+    return data.replace(b"\n" + codecs.BOM_UTF8, b"\n").removeprefix(codecs.BOM_UTF8) if b"\xef" in data else data
 
 
 def decode(data: bytes, errors: str = "surrogateescape") -> str:
@@ -186,13 +192,15 @@ class _Buffer:
         """Do `find_cut` with no limit and in bounded memory, and also return the number of line ends on the way."""
         lines = 0
         while (found := self.find_cut(offset, cuts, 1 << 20)) is None:
-            lines += _count_lines(self.get(offset, offset + (1 << 20)))
+            lines += count_lines(self.get(offset, offset + (1 << 20)))
             offset += 1 << 20
             self.forget(offset - _LOOK_BACK)
-        return *found, lines + _count_lines(self.get(offset, found[0]))
+        return *found, lines + count_lines(self.get(offset, found[0]))
 
 
-def _count_lines(data: bytes) -> int:
+def count_lines(data: bytes) -> int:
     """Count the line ends, five times as fast as bytes.count does."""
+    if len(data) < 4096:
+        return data.count(b"\n")
     array, step = np.frombuffer(data, np.uint8), 1 << 20
     return sum(int(np.count_nonzero(array[at : at + step] == 10)) for at in range(0, len(array), step))

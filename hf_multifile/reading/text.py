@@ -10,21 +10,30 @@ from functools import partial
 import numpy as np
 import orjson
 
-from hf_multifile.errors import BadFileError
+from hf_multifile.errors import BadFileError, BadRecordError
 from hf_multifile.reading import slices
+from hf_multifile.reading.csv import is_quoted
 from hf_multifile.reading.parts import NumberedRecords, OpenedFile, Part, Parts, cut_into_parts
-from hf_multifile.reading.records import PAIR_COLUMNS, Note, Records, at_positions, first_undecodable, positions
+from hf_multifile.reading.records import PAIR_COLUMNS, Records, at_positions, first_undecodable, positions
+from hf_multifile.reading.slices import without_boms
 from hf_multifile.utils import digest
 
-_QUOTED_ROW = re.compile(r'(?:^|\t)"[^\t\n]*""[^\t\n]*"(?:\t|$)|^"[^\t\n]*"\t"[^\t\n]*"$', re.MULTILINE)
+_ALL_QUOTED = re.compile(r'"[^\t]*"(\t"[^\t]*")+\t*')
+_HEADER = re.compile(r"\s*(src|source|input)\s*\t\s*(trg|tgt|target|output)\s*", re.IGNORECASE)
+_QUOTES_REMEDY = (
+    'If they are no part of the text, pass file_format="csv" and columns=(0, 1). Else pass file_format="text".'
+)
 
 
 def document_parts(file: OpenedFile) -> Parts:
     sample_by = file.options.sample_by
     head, file = file.as_text(convert_cr=sample_by != "document")
-    if not file.only and not file.options.file_format and _starts_with_json_line(head):
-        remedy = 'Pass file_format="jsonl", or file_format="text" to keep the braces and keys.'
-        yield Note("doubt", "", "looks like JSON lines, but is read as plain text", remedy)
+    if not file.options.file_format and _starts_with_json_line(head):
+        remedy = 'Pass file_format="jsonl", or file_format="text" to train on the braces and keys.'
+        raise BadFileError(file.name, "holds JSON lines, but its extension says plain text", remedy)
+    if not file.options.file_format and head.startswith((b"WARC/0.", b"WARC/1.")):
+        remedy = 'Pass a reader= that extracts its pages, or file_format="text" to train on the headers.'
+        raise BadFileError(file.name, "is a web archive, with headers between its pages", remedy)
     if sample_by == "document":
         for raw in slices.raw_parts(file.stream, file.name, file.cuts, by_line=False, only=file.only):
             key = digest("document", raw.before, data=raw.data)
@@ -33,23 +42,48 @@ def document_parts(file: OpenedFile) -> Parts:
             size = len(raw.data)
             yield Part(key, parse, size, raw.line, raw.lines, is_whole_file=True, before=before, open=raw.has_more)
     elif sample_by == "paragraph":
-        yield from cut_into_parts(file, slices.PARAGRAPH, "paragraphs", _parse_paragraphs)
+        yield from cut_into_parts(file, slices.PARAGRAPH, "paragraphs", _parse_paragraphs, tidy=without_boms)
     else:
-        yield from cut_into_parts(file, slices.LINE, "lines", _parse_lines)
+        yield from cut_into_parts(file, slices.LINE, "lines", _parse_lines, tidy=without_boms)
 
 
 def pair_parts(file: OpenedFile) -> Parts:
     head, file = file.as_text()
     delimiter = file.options.delimiter or "\t"
-    if not file.only and _QUOTED_ROW.search(slices.decode(head)):
-        remedy = 'If they are no part of the text, pass file_format="csv" and columns=(0, 1).'
-        yield Note("doubt", "", "has cells in quotes, which are read as text", remedy)
+    _refuse_header_or_quotes(file, slices.decode(_tidy(head)).replace(delimiter, "\t").split("\n"))
     if places := positions(file.columns):
         arguments: tuple = (delimiter, len(places), tuple(places))
     else:
         width = len(file.columns) or _count_columns(head, delimiter)
         arguments = (None if len(file.columns) == 1 else delimiter, width)
-    yield from cut_into_parts(file, slices.LINE, "delimited", _parse_delimited, *arguments, tidy=_tidy)
+    mark = re.escape(delimiter.encode())
+    after_target = re.compile(rb"(?m)^((?:(?!%b).)*%b(?:(?!%b).)*)(?:%b)+(?=\r?$)" % (mark, mark, mark, mark))
+    lines_before = 0
+
+    def tidy(data: bytes) -> bytes:
+        nonlocal lines_before
+        data, ends = _tidy(data), [delimiter.encode() + end for end in (b"\n", b"\r\n")]
+        if b'""' in data and not file.options.file_format:
+            for number, line in enumerate(slices.decode(data).split("\n"), lines_before + 1):
+                if '""' in line and any(map(is_quoted, line.split(delimiter))):
+                    raise BadRecordError(
+                        file.name, number, "a cell is in quotes, with doubled ones inside", _QUOTES_REMEDY
+                    )
+        lines_before += slices.count_lines(data)
+        has_more_cells = any(end in data for end in ends) or data.endswith(delimiter.encode())
+        return after_target.sub(rb"\1", data) if has_more_cells and not places else data
+
+    yield from cut_into_parts(file, slices.LINE, "delimited", _parse_delimited, *arguments, tidy=tidy)
+
+
+def _refuse_header_or_quotes(file: OpenedFile, lines: list[str]) -> None:
+    """Raise if a file of pairs starts with a header, or if all cells of its first lines are in quotes."""
+    filled = [(number, line) for number, line in enumerate(lines[:-1] or lines, 1) if line.strip()]
+    if filled and (names := _HEADER.fullmatch(filled[0][1])):
+        remedy = f'Pass columns=("{names[1]}", "{names[2]}"), with file_format="tsv" unless that is its extension.'
+        raise BadRecordError(file.name, filled[0][0], "the line is a header, and no pair", remedy)
+    if filled and not file.options.file_format and all(_ALL_QUOTED.fullmatch(line) for _, line in filled):
+        raise BadRecordError(file.name, filled[0][0], "every cell is in quotes", _QUOTES_REMEDY)
 
 
 def aligned_pairs(inputs: Iterable[str], targets: Iterable[str], input_name: str, target_name: str) -> NumberedRecords:
@@ -84,7 +118,7 @@ def _count_columns(head: bytes, delimiter: str) -> int:
 
 def _tidy(data: bytes) -> bytes:
     """Remove the second CR that the csv module writes on Windows, and the BOMs of concatenated files."""
-    return data.replace(b"\r\r\n", b"\r\n").replace(b"\n" + codecs.BOM_UTF8, b"\n").removeprefix(codecs.BOM_UTF8)
+    return without_boms(data.replace(b"\r\r\n", b"\r\n"))
 
 
 def _parse_document(data: bytes, is_continued: bool) -> Records:

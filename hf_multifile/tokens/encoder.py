@@ -88,8 +88,8 @@ class Encoder:
             size = min(size * 8, 4096)
         return None
 
-    def was_cut_in_a_token(self, text: str) -> bool:
-        """Tell whether version 0.1.0, which did not check cuts against the vocabulary, could give a text wrong ids."""
+    def has_usual_cut_in_a_token(self, text: str) -> bool:
+        """Tell whether a text would be cut inside a token if its cuts were not checked against the vocabulary."""
         if len(text) <= SEGMENT_CHARS or not any(char in text for char in "，。、；：！？"):
             return False
         cuts = self._first_cuts(text, _USUAL_CUTS, lambda before, after: True)
@@ -184,6 +184,8 @@ class Encoder:
         if texts and self.engine is not self._fallback:
             with contextlib.suppress(ValueError):  # fastokens gives up where its regular expressions hit their limits
                 return self.engine.encode(texts)
+            if middle := len(texts) // 2:  # or at a byte that the vocabulary lacks, so the other texts stay with it
+                return join([self._encode(texts[:middle]), self._encode(texts[middle:])])
         return self._fallback.encode(texts)
 
     def _no_token_crosses(self, before: str, after: str) -> bool:

@@ -17,6 +17,7 @@ from hf_multifile.cache.format import Memo, Origin, Piece, Run, header
 from hf_multifile.cache.tokenize import PieceBuilder
 from hf_multifile.cache.worker import Worker
 from hf_multifile.data.rows import table_of
+from hf_multifile.reading import slices
 
 DOCUMENTS = documents(200)
 
@@ -177,9 +178,9 @@ def test_a_full_disk_keeps_the_finished_pieces(corpus, tok, cache, monkeypatch):
 
 
 def test_a_file_that_changes_while_it_is_read(tok, monkeypatch):
-    tokenize = PieceBuilder.make
+    check = slices.require_text
     with monkeypatch.context() as patch:
-        patch.setattr(PieceBuilder, "make", lambda *args: write("a.txt", "7 8") and tokenize(*args))
+        patch.setattr(slices, "require_text", lambda *args: write("a.txt", "7 8") and check(*args))
         with pytest.raises(OSError, match="a.txt changed while it was read"):
             len(read(tok, write("a.txt", "5 6")))
     assert rows(read(tok, "a.txt")) == [[7, 8]]

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pyarrow as pa
 import pytest
-from helpers import jsonl, pieces, rows, write
+from helpers import documents, jsonl, pieces, rows, write
 from samples import DOCUMENTS, TEXTS, read
 
-from hf_multifile import cli
+from hf_multifile import MultiFileDataset, cli
 
 
 def test_threads_that_first_use_one_dataset(tok, tiny_pieces):
@@ -135,3 +135,30 @@ def test_the_listing_passes_over_files_that_a_build_has_just_renamed(tok, cache,
     monkeypatch.setattr(Path, "glob", glob)
     assert cli.main(["cache", "--json"]) == 0
     assert [each["pieces"] for each in json.loads(capsys.readouterr().out)["caches"]] == [1]
+
+
+@pytest.mark.parametrize("place", [*range(0, 48, 4), "tail"])
+def test_a_damaged_header_or_tail_is_found_on_opening(place, tok, cache):
+    expected = rows(MultiFileDataset(write("a.jsonl", jsonl(documents(50))), tok, 8))
+    (piece,) = pieces(cache)
+    data = bytearray(piece.read_bytes())
+    if place == "tail":
+        data[-300:] = bytes(300)
+    else:
+        data[place] ^= 1
+    piece.write_bytes(data)
+    assert rows(dataset := MultiFileDataset("a.jsonl", tok, 8)) == expected and dataset.report.files_tokenized == 1
+
+
+def test_no_hash_is_made_of_a_flipped_bit(tok, cache):
+    def deduplicated(**options):
+        return rows(MultiFileDataset("a.jsonl", tok, 8, **options).deduplicate())
+
+    MultiFileDataset(write("a.jsonl", jsonl(documents(50))), tok, 8).prepare()
+    (piece,) = pieces(cache)
+    data = bytearray(piece.read_bytes())
+    data[-300] ^= 1
+    piece.write_bytes(data)
+    with pytest.raises(OSError, match="is damaged, and was deleted"):
+        deduplicated()
+    assert deduplicated() == deduplicated(token_cache_dir="other")

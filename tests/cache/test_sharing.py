@@ -116,17 +116,15 @@ def test_the_others_finish_a_killed_process_work(cache):
     assert [result["rows"] for result in results(processes)] == [DOCUMENTS] * 3
 
 
-def test_an_error_is_raised_although_another_rank_did_the_task_that_failed(tok, monkeypatch):
-    """The build drops the tasks after a failure, so nobody may wait for them."""
-
+def test_a_failed_task_that_another_rank_has_done_is_no_error(tok, monkeypatch):
     def fail_while_another_succeeds(worker, *args, real=Worker.run):
-        list(real(worker, *args))
+        real(worker, *args)
         raise OSError("only here")
 
     monkeypatch.setattr(Worker, "run", fail_while_another_succeeds)
     monkeypatch.setattr(build.Build, "wait", lambda self: time.sleep(0.3))
-    with pytest.raises(OSError, match="only here"):
-        DaemonThreads(1).submit(len, read(tok, num_proc=1)).result(timeout=30)
+    found = DaemonThreads(1).submit(rows, read(tok, num_proc=1)).result(timeout=30)
+    assert found == rows(read(tok, token_cache_dir="other"))
 
 
 def test_closing_a_build_keeps_what_a_copy_of_its_corpus_is_writing(tok, monkeypatch):

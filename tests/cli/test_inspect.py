@@ -427,17 +427,6 @@ def test_a_row_inside_a_plain_file_is_at_its_own_line(inspect):
     assert [row["documents"][0]["line"] for row in found["rows"]] == [1, 3, 7]
 
 
-def test_a_folder_that_is_mostly_passed_over_is_a_warning(inspect):
-    write("repo/guide.rst", "5 6 7")
-    write("repo/src/a.py", "8 9")
-    flags = "--train_data_files repo --block_size 4"
-    assert kinds(inspect(flags)) == []
-    write("repo/src/b.py", "10 11 12 13 ")
-    (warning,) = inspect(flags)["warnings"]
-    assert (warning["kind"], warning["share"]) == ("passed_over", 15 / 20)
-    assert 'such as repo/src/b.py. To take them, give a pattern such as "repo/**/*.py".' in warning["message"]
-
-
 def test_what_conversations_lose_is_an_error_or_is_shown(inspect, page):
     flags = write_chats([[[10], [11]]]) + " --max_length 30"
     plain = json.loads(Path("chat.jsonl").read_text())

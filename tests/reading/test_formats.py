@@ -176,7 +176,7 @@ def test_a_tar_cut_between_members_is_noticed(size, tok):
 
 @pytest.mark.parametrize("name, pack", [("w.tar", tar), ("w.zip", zipped)])
 def test_members_by_pattern(name, pack, tok):
-    write(name, pack({"w/train10": b"7", "w/test.txt": b"9", "w/train2": b"6"}))
+    write(name, pack({"w/train10": b"7", "w/notes.txt": b"9 9", "w/train2": b"6"}))
     assert rows(read(f"{name}::train*", tok)) == rows(read(f"{name}::w/train*", tok)) == [[6], [7]]
     assert read(name, tok).report.files_left_out in ([f"{name}::w/train{n}" for n in o] for o in ((2, 10), (10, 2)))
     with pytest.raises(ValueError, match=f"{name}::dev\\* matches no data"):
@@ -206,7 +206,7 @@ def test_file_format_overrides_the_extension(tok):
 
 
 def test_empty_files(tok):
-    for name in ("e.txt", "e.jsonl", "e.csv", "e.json", "e.txt.gz"):
+    for name in ("e.txt", "e.jsonl", "e.csv", "e.json", "e.md.gz"):
         write(name, gzip.compress(b"") if name.endswith("gz") else "\n")
     with pytest.raises(ValueError, match="corpus is empty: its 5 file"):
         len(read("e.*", tok))

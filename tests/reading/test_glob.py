@@ -11,8 +11,7 @@ from helpers import rows, write
 from samples import read, tar
 
 from hf_multifile import read_documents
-from hf_multifile.options import ReadOptions
-from hf_multifile.reading.glob import list_files, match_local
+from hf_multifile.reading.glob import match_local
 
 
 def saved(*texts):
@@ -40,18 +39,6 @@ def test_a_saved_dataset_dict_lists_its_splits(tok):
     assert rows(read("c", tok)) == [[5]]
 
 
-def test_test_files_among_training_files_are_named(tok, caplog):
-    for name in "train-0", "test-0", "latest":
-        saved("5").to_parquet(f"test_run/{name}.parquet")
-    read("test_run/[tl][ra]*", tok)
-    read("test_run/test*", tok)
-    assert not caplog.text
-    assert len(read("test_run", tok)) == 3
-    assert "along with the training files: test_run/test-0.parquet." in caplog.text
-    assert len(read(write("a.tar", tar({"d/train.txt": b"5", "d/dev.txt": b"6"})), tok)) == 2
-    assert "along with the training files: d/dev.txt." in caplog.text
-
-
 def test_a_hub_snapshot_keeps_files_that_share_a_blob(tok):
     write("repo/blobs/1", "5")
     write("repo/blobs/2", "{}")
@@ -70,8 +57,9 @@ def test_a_folder_that_may_not_be_listed_is_named(tok, caplog, monkeypatch):
     write("c/a.txt", "5")
     write("c/closed/b.txt", "6")
     monkeypatch.setattr(os, "scandir", scandir)
-    assert read("c/**/*.txt", tok).report.files_left_out == ["c/closed/"]
-    assert "Left out the folder c/closed," in caplog.text
+    with pytest.raises(PermissionError, match="may not list the folder c/closed.*exclude="):
+        read("c/**/*.txt", tok)
+    assert rows(read("c/**/*.txt", tok, exclude="closed")) == [[5]]
 
 
 def test_brackets_in_a_folder_that_exists(tok):
@@ -120,10 +108,3 @@ def test_links_in_circles_give_each_file_once_under_its_first_name(tok):
     dataset = read("c/**/*.txt", tok)
     assert rows(dataset) == [[16], *([at] for at in range(5, 16))]
     assert dataset.files[:2] == ["c/b/a.txt", "c/b/to0/a.txt"]
-
-
-def test_a_bare_folder_measures_what_it_passed_over():
-    for name, size in {"a.rst": 10, "b.py": 200, "sub/c.py": 300, "README.md": 999}.items():
-        write(f"code/{name}", "5" * size)
-    assert list_files("code", None, ReadOptions()).passed_over == [("code", 500, 10, "code/sub/c.py")]
-    assert not list_files(["code/*.rst", "code/**/*.py"], None, ReadOptions()).passed_over

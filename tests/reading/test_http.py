@@ -3,7 +3,7 @@ import os
 import traceback
 
 import pytest
-from helpers import jsonl, rows
+from helpers import jsonl, rows, write
 from samples import DOCUMENTS, FORMATS, TEXTS, read
 from servers import DROP, WebServer
 
@@ -178,3 +178,17 @@ def test_a_server_that_sends_only_the_start_of_a_range(name, server, tok):
 
     server.files[name], server.download = FORMATS[name], download
     assert rows(read(f"{server.url}/{name}", tok)) == DOCUMENTS
+
+
+@pytest.mark.parametrize("has_login", [False, True])
+def test_a_proxy_needs_no_scheme_and_the_users_login_comes_before_netrc(has_login, server, tok, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("NETRC", os.path.abspath(write("netrc", "machine 127.0.0.1 login me password other\n")))
+    with WebServer().running() as proxy:
+        proxy.files, options = server.files, {"headers": {"Authorization": "Bearer mine"}} if has_login else None
+        monkeypatch.setenv("http_proxy", proxy.url.removeprefix("http://"))
+        assert rows(read(f"{server.url}/c/", tok, storage_options=options)) == DOCUMENTS and not server.requests
+    assert {request.headers["Authorization"].split()[0] for request in proxy.requests} == {
+        "Bearer" if has_login else "Basic"
+    }

@@ -1,13 +1,16 @@
 import gzip
 import random
 import threading
+from pathlib import Path
 
 import datasets
 import fsspec
 import huggingface_hub
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from helpers import documents, jsonl, number_tokenizer, rows
+from helpers import documents, jsonl, number_tokenizer, rows, text
 from samples import DOCUMENTS, FORMATS, read
 from servers import DROP
 
@@ -236,3 +239,24 @@ def test_a_hub_that_keeps_failing_ends_in_an_error(hub, tok):
     with pytest.raises(ConnectionError, match="cannot be listed.*503.*HF_HUB_OFFLINE=1"):
         read(ROOT, tok)
     assert (hub.api_calls, hub.clock) == (12, 47)
+
+
+def test_neighbouring_row_groups_come_in_one_request(hub, tok, monkeypatch):
+    monkeypatch.setattr("hf_multifile.reading.slices.PART_BYTES", 100_000)
+    many = documents(20_000)
+    pq.write_table(
+        pa.table({"id": range(len(many)), "text": list(map(text, many))}).cast(
+            pa.schema({"id": pa.int16(), "text": pa.string()})
+        ),
+        "a.parquet",
+        200,
+    )
+    hub.push({"a.parquet": Path("a.parquet").read_bytes()})
+    assert rows(read(ROOT, tok)) == many
+    assert sum("/resolve/" in request.path for request in hub.requests) <= 6  # for 100 groups
+
+
+def test_a_revision_under_refs_convert_is_asked_for_whole(hub, tok):
+    hub.push(shards(DOCUMENTS[:1]))
+    with pytest.raises(FileNotFoundError, match="'refs/convert/parquet-v2'"):
+        read(f"{ROOT}@refs/convert/parquet-v2/data/*", tok)

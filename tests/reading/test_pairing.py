@@ -44,7 +44,7 @@ def test_members_of_archives_are_paired_by_name(kind, name, tok):
     write_sides("w/*.en", "w/*.fr")
     shutil.make_archive("w", kind, "w")
     assert sorted(pairs_in(MultiFilePairDataset(f"{name}::*.en", tok, 9, target_files=f"{name}::*.fr"))) == right()
-    Path("w/train.fr").rename("w/test.fr")
+    Path("w/train.fr").rename("w/other.fr")
     shutil.make_archive("w", kind, "w")
     with pytest.raises(ValueError, match="cannot be paired by name"):
         len(MultiFilePairDataset(f"{name}::*.en", tok, 9, target_files=f"{name}::*.fr"))

@@ -106,5 +106,12 @@ def test_a_store_whose_host_is_part_of_the_address(tok, tmp_path):
             dataset = read(f"ftp://me:SECRET@{host}/{path}", tok)
             assert (rows(dataset), dataset.report.files_tokenized) == (DOCUMENTS, tokenized)
             assert dataset.files == [f"ftp://{host}/c/p2.jsonl", f"ftp://{host}/c/p10.jsonl"]
+        write(closed := tmp_path / "ftp/c/closed/a.jsonl", jsonl(DOCUMENTS[:1]))
+        users.override_perm("me", str(closed.parent), "")
+        for path in "c", "c/**/*.jsonl":
+            with pytest.raises(PermissionError, match="may not list the folder /c/closed"):
+                read(f"ftp://me:SECRET@{host}/{path}", tok)
+            assert len(MultiFileDataset(f"ftp://me:SECRET@{host}/{path}", tok, 8, exclude="closed").files) == 2
+        assert len(read(f"ftp://me:SECRET@{host}/c/*.jsonl", tok).files) == 2
     finally:
         server.close_all()

@@ -20,25 +20,13 @@ def pairs(name, tok, **options):
     return pairs_in(MultiFilePairDataset(name, tok, 9, **options))
 
 
-def test_json_lines_without_an_extension_warn_once(caplog):
-    lines = jsonl(["a", "b"])
-    write("part-0", lines)
-    write("part-1", lines)
-    for _ in ("cold", "warm"):
-        caplog.clear()
-        assert texts("part-*") == lines.splitlines() * 2
-        assert caplog.text.count('file_format="jsonl"') == 1
-    caplog.clear()
-    assert texts("part-*", file_format="jsonl") == ["a", "b"] * 2
-    assert texts("part-0", file_format="text") == lines.splitlines() and not caplog.text
-
-
-def test_a_tsv_from_pandas(caplog):
+def test_a_tsv_from_pandas():
     pd.DataFrame({"text": ['He said "hi"', "a, b"]}).to_csv("a.tsv", sep="\t")
     pd.DataFrame({"text": ['He said "hi"', "a, b"]}).to_csv("b.tsv", sep="\t", index=False)
-    assert texts("*.tsv", file_format="csv") == ['He said "hi"', "a, b"] * 2 and not caplog.text
-    assert texts("a.tsv") == ['"He said ""hi"""', "a, b"]
-    assert "a.tsv has cells in quotes" in caplog.text and 'file_format="csv"' in caplog.text
+    assert texts("*.tsv", file_format="csv") == ['He said "hi"', "a, b"] * 2
+    assert texts("a.tsv", file_format="tsv") == ['"He said ""hi"""', "a, b"]
+    with pytest.raises(ValueError, match='a.tsv, line 2: a cell is in quotes.*file_format="csv"'):
+        texts("a.tsv")
 
 
 @pytest.mark.parametrize("ending", ["\r\r\n", "\r"])
@@ -74,12 +62,10 @@ def test_excel_names_its_separator(tok):
     assert read("a.csv", tok).report.skipped == {}
 
 
-def test_lines_above_a_header_are_counted_and_may_warn(tok, caplog):
+def test_lines_above_a_header_are_counted_unless_they_look_like_rows(tok):
     assert read(write("titled.csv", TEXT_FORMATS["titled.csv"]), tok).report.skipped == {"lines above a header": 1}
-    assert not caplog.text
-    dataset = read(write("a.csv", "1,5\n2,6\n3,text\n4,7\n"), tok)
-    assert (rows(dataset), dataset.report.skipped) == ([[7]], {"lines above a header": 2})
-    assert "a.csv has 2 line(s) that look like rows above its header, line 3" in caplog.text
+    with pytest.raises(ValueError, match="a.csv, line 2: it looks like a row, yet stands above the header, line 3"):
+        len(read(write("a.csv", "1,5\n2,6\n3,text\n4,7\n"), tok))
 
 
 @pytest.mark.parametrize("name", ["a.json", "a.jsonl"])

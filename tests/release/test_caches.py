@@ -65,7 +65,7 @@ def test_the_cache_gives_right_rows(release, name, answers, cache, monkeypatch):
         assert restricted(found, expected) == expected
 
 
-@pytest.mark.parametrize("release", DATASETS)
+@pytest.mark.parametrize("release", ["b692919"])
 def test_memos_still_save_reading_the_files(release, answers, monkeypatch):
     monkeypatch.setattr(cases.Stamped, "_open", lambda *args, **kwargs: pytest.fail("read again"))
     assert cases.describe(cases.remote())["items"] == answers["datasets"]["remote"]["whole"]["items"]

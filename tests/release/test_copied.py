@@ -1,4 +1,4 @@
-"""The ids that 0.2.0 got from an inexact copy of a Unigram tokenizer are made again, and all others are kept."""
+"""The ids that 0.2.0 got from an inexact copy of a Unigram tokenizer are made again."""
 
 import json
 import shutil
@@ -8,8 +8,6 @@ import pytest
 from helpers import rows, tied_unigram
 from release import copied
 
-from hf_multifile.cache import upgrade
-
 
 @pytest.fixture
 def stored(monkeypatch):
@@ -18,12 +16,11 @@ def stored(monkeypatch):
     return json.loads(Path("answers.json").read_text())
 
 
-def test_only_the_wrong_piece_is_made_again_and_the_folder_is_checked_once(stored, monkeypatch):
+def test_the_pieces_are_made_again_once(stored):
     for name, was_wrong in ("plain.txt", False), ("dashes.txt", True):
         dataset, right = copied.dataset(name), tied_unigram()(copied.FILES[name])["input_ids"]
-        assert sum(rows(dataset), []) == right
-        assert (right != stored[name]) == was_wrong == dataset.report.files_tokenized
-        monkeypatch.setattr(upgrade, "_WordChecker", lambda side: pytest.fail("checked again"))
+        assert sum(rows(dataset), []) == right and (right != stored[name]) == was_wrong
+        assert (dataset.report.files_tokenized, copied.dataset(name).report.files_tokenized) == (1, 0)
 
 
 def test_a_wrong_piece_that_cannot_be_deleted_is_an_error(stored, monkeypatch):
@@ -31,5 +28,5 @@ def test_a_wrong_piece_that_cannot_be_deleted_is_an_error(stored, monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr(Path, "unlink", refuse)
-    with pytest.raises(OSError, match="holds wrong ids of an earlier release"):
+    with pytest.raises(OSError, match="may hold wrong ids of an earlier release"):
         len(copied.dataset("dashes.txt"))

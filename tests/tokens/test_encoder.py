@@ -206,3 +206,11 @@ def test_a_pure_python_tokenizer_on_several_processes():
 
 def test_an_id_over_16_bits_survives():
     assert own_ids(write("a.txt", text([5, 65539, 65535])), number_tokenizer(size=65540))[0] == [[5, 65539, 65535]]
+
+
+def test_only_the_text_around_a_byte_that_the_vocabulary_lacks_goes_to_the_tokenizer(monkeypatch):
+    tokenizer, slow, encode = real_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct"), [], TokenizerEngine.encode
+    monkeypatch.setattr(TokenizerEngine, "encode", lambda self, texts: slow.extend(texts) or encode(self, texts))
+    text = "Some words here. " * 15_000 + "\x04" + " And more words." * 15_000
+    dataset = MultiFileDataset(write("a.txt", text), tokenizer, 10**6, drop_remainder=False, add_eos=False)
+    assert rows(dataset) == [tokenizer(text)["input_ids"]] and sum(map(len, slow)) < len(text) / 8
