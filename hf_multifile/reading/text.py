@@ -13,12 +13,13 @@ import orjson
 from hf_multifile.errors import BadFileError, BadRecordError
 from hf_multifile.reading import slices
 from hf_multifile.reading.csv import is_quoted
+from hf_multifile.reading.files import format_and_codec
 from hf_multifile.reading.parts import NumberedRecords, OpenedFile, Part, Parts, cut_into_parts
 from hf_multifile.reading.records import PAIR_COLUMNS, Records, at_positions, first_undecodable, positions
 from hf_multifile.reading.slices import without_boms
 from hf_multifile.utils import digest
 
-_ALL_QUOTED = re.compile(r'"[^\t]*"(\t"[^\t]*")+\t*')
+_ALL_QUOTED = re.compile(r'"([^\t"]|"")*"(\t"([^\t"]|"")*")+\t*')
 _HEADER = re.compile(r"\s*(src|source|input)\s*\t\s*(trg|tgt|target|output)\s*", re.IGNORECASE)
 _QUOTES_REMEDY = (
     'If they are no part of the text, pass file_format="csv" and columns=(0, 1). Else pass file_format="text".'
@@ -49,41 +50,64 @@ def document_parts(file: OpenedFile) -> Parts:
 
 def pair_parts(file: OpenedFile) -> Parts:
     head, file = file.as_text()
-    delimiter = file.options.delimiter or "\t"
-    _refuse_header_or_quotes(file, slices.decode(_tidy(head)).replace(delimiter, "\t").split("\n"))
+    delimiter, lines = file.options.delimiter or "\t", slices.decode(_tidy(head)).split("\n")
+    first = {
+        number: line.replace(delimiter, "\t") for number, line in enumerate(lines[:-1] or lines, 1) if line.strip()
+    }
+    _refuse_header_or_other_delimiter(file, first)
+    is_quoted_throughout = len(first) > 1 and all(map(_ALL_QUOTED.fullmatch, first.values()))
     if places := positions(file.columns):
         arguments: tuple = (delimiter, len(places), tuple(places))
     else:
         width = len(file.columns) or _count_columns(head, delimiter)
         arguments = (None if len(file.columns) == 1 else delimiter, width)
-    mark = re.escape(delimiter.encode())
-    after_target = re.compile(rb"(?m)^((?:(?!%b).)*%b(?:(?!%b).)*)(?:%b)+(?=\r?$)" % (mark, mark, mark, mark))
     lines_before = 0
 
     def tidy(data: bytes) -> bytes:
         nonlocal lines_before
-        data, ends = _tidy(data), [delimiter.encode() + end for end in (b"\n", b"\r\n")]
-        if b'""' in data and not file.options.file_format:
-            for number, line in enumerate(slices.decode(data).split("\n"), lines_before + 1):
-                if '""' in line and any(map(is_quoted, line.split(delimiter))):
-                    raise BadRecordError(
-                        file.name, number, "a cell is in quotes, with doubled ones inside", _QUOTES_REMEDY
-                    )
+        data = _tidy(data) if places else _without_last_delimiters(_tidy(data), delimiter.encode())
+        if not file.options.file_format and (is_quoted_throughout or b'""' in data):
+            numbered = enumerate(slices.decode(data).split("\n"), lines_before + 1)
+            plain = (_unquoted(file.name, *each, delimiter, is_quoted_throughout) for each in numbered)
+            text = "\n".join(plain)
+            data = text.encode(errors="surrogateescape") if is_quoted_throughout else data
         lines_before += slices.count_lines(data)
-        has_more_cells = any(end in data for end in ends) or data.endswith(delimiter.encode())
-        return after_target.sub(rb"\1", data) if has_more_cells and not places else data
+        return data
 
     yield from cut_into_parts(file, slices.LINE, "delimited", _parse_delimited, *arguments, tidy=tidy)
 
 
-def _refuse_header_or_quotes(file: OpenedFile, lines: list[str]) -> None:
-    """Raise if a file of pairs starts with a header, or if all cells of its first lines are in quotes."""
-    filled = [(number, line) for number, line in enumerate(lines[:-1] or lines, 1) if line.strip()]
-    if filled and (names := _HEADER.fullmatch(filled[0][1])):
+def _refuse_header_or_other_delimiter(file: OpenedFile, first: dict[int, str]) -> None:
+    """Raise if a file of pairs starts with a header, or is a table without tabs. `first` has lines by their numbers."""
+    number, line = next(iter(first.items()), (0, ""))
+    if names := _HEADER.fullmatch(line.replace('"', "")):
         remedy = f'Pass columns=("{names[1]}", "{names[2]}"), with file_format="tsv" unless that is its extension.'
-        raise BadRecordError(file.name, filled[0][0], "the line is a header, and no pair", remedy)
-    if filled and not file.options.file_format and all(_ALL_QUOTED.fullmatch(line) for _, line in filled):
-        raise BadRecordError(file.name, filled[0][0], "every cell is in quotes", _QUOTES_REMEDY)
+        raise BadRecordError(file.name, number, "the line is a header, and no pair", remedy)
+    may_be_table = format_and_codec(file.name)[0] == "tsv" and not (file.columns or file.options.delimiter)
+    for other in ";,|" if may_be_table and len(first) > 1 else "":
+        if all(other in each and "\t" not in each for each in first.values()):
+            remedy = f'If that separates the two texts, pass delimiter="{other}". For inputs alone, pass columns=(0,).'
+            raise BadRecordError(file.name, number, f'no line has a tab, and every line has a "{other}"', remedy)
+
+
+def _without_last_delimiters(data: bytes, delimiter: bytes) -> bytes:
+    """Remove the empty cells after each line's target."""
+    if not (delimiter + b"\n" in data or delimiter + b"\r\n" in data or data.endswith(delimiter)):
+        return data
+    mark = re.escape(delimiter)
+    return re.sub(rb"(?m)^((?:(?!%b).)*%b(?:(?!%b).)*)(?:%b)+(?=\r?$)" % (mark, mark, mark, mark), rb"\1", data)
+
+
+def _unquoted(name: str, number: int, line: str, delimiter: str, is_quoted_throughout: bool) -> str:
+    """Take the quotes off a line of a file that has them around every cell. Raise for one that is unlike its file."""
+    cells = line.split(delimiter)
+    if is_quoted_throughout and line.strip():
+        if not _ALL_QUOTED.fullmatch("\t".join(cells)):
+            raise BadRecordError(name, number, "unlike in the first lines, not every cell is in quotes", _QUOTES_REMEDY)
+        return delimiter.join(cell[1:-1].replace('""', '"') for cell in cells)
+    if '""' in line and any(map(is_quoted, cells)):
+        raise BadRecordError(name, number, "a cell is in quotes, with doubled ones inside", _QUOTES_REMEDY)
+    return line
 
 
 def aligned_pairs(inputs: Iterable[str], targets: Iterable[str], input_name: str, target_name: str) -> NumberedRecords:

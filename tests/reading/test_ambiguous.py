@@ -134,10 +134,8 @@ def test_field_is_refused_where_it_means_nothing(name, form):
         texts(write(name, form.format('{"text": "outer", "data": [{"text": "inner"}]}')), field="data")
 
 
-def test_pairs_in_quotes_are_refused_and_dialogue_is_not(tok):
-    with pytest.raises(ValueError, match="line 1: every cell is in quotes"):
-        pairs(write("a.tsv", '"5"\t"6"\n"7"\t"8"\n'), tok)
-    assert pairs("a.tsv", tok, file_format="csv", columns=(0, 1)) == [[5, 6], [7, 8]]
+def test_pairs_lose_the_quotes_of_csv_and_dialogue_keeps_its_own(tok):
+    assert pairs(write("a.tsv", '"5"\t"6"\n"7"\t"8"\n'), tok) == [[5, 6], [7, 8]]
     with pytest.raises(ValueError, match="line 2001: a cell is in quotes"):
         pairs(write("b.tsv", "5\t6\n" * 2000 + '"7 ""8"""\t9\n'), tok)
     assert len(pairs(write("c.tsv", '"5"\t"6"\n7\t"8" 9 ""\n'), tok)) == 2
@@ -148,6 +146,12 @@ def test_a_header_of_pairs_is_refused_and_a_last_tab_is_no_column(tok):
         pairs(write("a.tsv", "Src\ttrg\r\n5\t6\r\n"), tok)
     assert pairs("a.tsv", tok, columns=("Src", "trg")) == [[5, 6]]
     assert pairs(write("b.tsv", "5\t6\t\r\n9\t\n7\t8\t\t"), tok) == [[5, 6], [7, 8]]
+
+
+def test_a_tsv_of_pairs_with_another_delimiter_is_refused(tok):
+    with pytest.raises(ValueError, match='no line has a tab.*delimiter=";"'):
+        pairs(write("a.tsv", "5;6\n7;8\n"), tok)
+    assert pairs("a.tsv", tok, delimiter=";") == [[5, 6], [7, 8]]
 
 
 def test_a_bom_inside_a_file_is_dropped(tok):
