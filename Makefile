@@ -21,7 +21,7 @@ $(VENV)/.%-installed: setup.cfg
 	touch $@
 
 demo: $(VENV)/.base-installed
-	$(BIN)/python examples/run_language_modeling.py \
+	$(BIN)/hf-multifile train \
 		--train_data_files "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("stdlib"))')/*.py" \
 		--model_name_or_path openai-community/gpt2 --from_scratch \
 		--config_overrides '{"n_layer": 2, "n_embd": 64, "n_head": 2}' \

@@ -7,6 +7,7 @@ import datasets
 import transformers
 
 from benchmarks import (
+    asking,
     beside,
     changes,
     chat,
@@ -15,6 +16,7 @@ from benchmarks import (
     formats,
     losses,
     memory,
+    overlaps,
     rows,
     scale,
     serving,
@@ -25,7 +27,14 @@ from benchmarks.measure import CORES, Results
 
 # Each job, by the flag that gives its data.
 JOBS = {
-    "text": (tokenizing.text, tokenizing.lines, tokenizing.small_files, serving.serving, scale.tenfold),
+    "text": (
+        tokenizing.text,
+        tokenizing.lines,
+        tokenizing.small_files,
+        serving.serving,
+        scale.tenfold,
+        overlaps.overlaps,
+    ),
     "wordy": (tokenizing.wordy,),
     "jsonl": (tokenizing.jsonl, formats.formats, rows.packing, choosing.choosing),
     "pairs": (translation.training, translation.waste, chat.preparing, chat.preparing_tools, chat.tuning),
@@ -33,9 +42,9 @@ JOBS = {
     "synthetic": (
         rows.planning,
         rows.step_planning,
-        scale.billion,
         memory.memory,
         changes.changed_data,
+        asking.asking,
         losses.by_source,
         duplicates.deduplicating,
     ),
@@ -86,7 +95,7 @@ def main() -> None:
             if getattr(flags, data, True) and job.__name__ in (flags.only or [job.__name__]):
                 results |= (new := job(flags))
                 for name, result in new.items():
-                    print(name, *(f"  {key:<32}{show(value)}" for key, value in result.items()), sep="\n", flush=True)
+                    print(name, *(f"  {key:<36}{show(value)}" for key, value in result.items()), sep="\n", flush=True)
     if flags.chart:
         draw(results, flags.chart)
 

@@ -18,7 +18,6 @@ from hf_multifile import MultiFileChatDataset
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONGEST, OUR_COUNT, PEER_COUNT = 2048, 500_000, 5_000  # TRL gets the first of the same conversations
-SCRIPT = Path(__file__).parent.parent / "examples/run_language_modeling.py"
 
 
 def _pairs(files: list[str]) -> list[tuple[str, str]]:
@@ -170,7 +169,7 @@ def tuning(flags: Any) -> Results:
         for name, more in ("in full", "--learning_rate 1e-4"), ("with LoRA", "--lora_r 16 --learning_rate 1e-3"):
             output = f"{folder}/{name}"
             words = ["--model_name_or_path", SMOLLM, *data, *f"{common} {more}".split(), "--output_dir", output]
-            subprocess.run([sys.executable, SCRIPT, *words], check=True, capture_output=True)
+            subprocess.run([sys.executable, "-m", "hf_multifile", "train", *words], check=True, capture_output=True)
             loss, found = (
                 json.loads(Path(output, "eval_results.json").read_text())["eval_loss"],
                 in_process(_judge, output, held_out),

@@ -19,6 +19,7 @@ if TYPE_CHECKING:  # type checkers and editors read this and `__all__`, but cann
     from hf_multifile.data.rows import Rows
     from hf_multifile.data.stream import RowStream
     from hf_multifile.errors import BadRecordError
+    from hf_multifile.history.run_history import RunHistory
     from hf_multifile.reading.documents import read_documents
     from hf_multifile.tokens.tokenizer import tokenizer_from_vocab
     from hf_multifile.training.batching import Batching
@@ -27,7 +28,7 @@ if TYPE_CHECKING:  # type checkers and editors read this and `__all__`, but cann
     from hf_multifile.training.samplers import TokenBatchSampler, TokenStepSampler
     from hf_multifile.training.trainer import MultiFileSeq2SeqTrainer, MultiFileTrainer, MultiFileTrainerMixin
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "UNKNOWN_STEPS",
     "BadRecordError",
@@ -46,6 +47,7 @@ __all__ = [
     "Report",
     "RowStream",
     "Rows",
+    "RunHistory",
     "TokenBatchSampler",
     "TokenStepSampler",
     "count_training_steps",
@@ -64,6 +66,7 @@ _MODULES = {
     "data.report": ("Report",),
     "data.stream": ("RowStream",),
     "errors": ("BadRecordError",),
+    "history.run_history": ("RunHistory",),
     "reading.documents": ("read_documents",),
     "tokens.tokenizer": ("tokenizer_from_vocab",),
     "training.batching": ("Batching",),

@@ -40,12 +40,14 @@ from hf_multifile.options import (
 )
 from hf_multifile.reading.files import format_and_codec, public
 from hf_multifile.reading.glob import DataFiles, list_files
+from hf_multifile.reading.own import reader_options
 from hf_multifile.tokens.tokenizer import load
 
 logger = logging.getLogger(__name__)
 _NO_LIMIT = 10**8  # tokenizers without a maximum say 10**30
 Files = WithFlag[DataFiles | None, list[str] | None]
 Count = WithFlag[int | float | None, int | None]
+_Built = tuple[Any, Any, list[Rows]]  # the training data, the evaluation data, and benchmarks of another kind of row
 _FILE_FLAGS = ("train_data_files", "eval_data_files", "train_target_files", "eval_target_files")
 _CHAT_KEYS = ("chat_template", "template_kwargs")  # a source in a config file takes these, although they are no flags
 _SPLIT_REMEDY = "Change --validation_split_percentage. To divide a plain file, pass --sample_by paragraph or line."
@@ -174,6 +176,7 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
         target_tokenizer: Any = None,
         seed: int = 0,
         deduplicate: bool = False,
+        decontaminate: bool = False,
         **dataset_options: Any,
     ) -> tuple[Any, Any]:
         """Return the training and the evaluation dataset, with None for one that has no data. Evaluation drops nothing.
@@ -181,6 +184,7 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
         The model's `config` caps the default `block_size`, which is otherwise the tokenizer's maximum. `seed` draws
         the training rows of a mix and orders a stream; it does not change the test split. `deduplicate` removes
         repeated documents, and those of the evaluation files, from the training data before it is split.
+        `decontaminate` removes the training text that holds half of an evaluation document.
         `dataset_options`, such as `reader` and `chat_template`, go to every dataset, or with `--train_data_config` to
         the sources that take them.
         """
@@ -192,7 +196,17 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
             size = min(tokenizer.model_max_length, positions_of_config(config) or _NO_LIMIT)
             require(size < _NO_LIMIT, "--block_size", "given, since the tokenizer states no maximum", self.block_size)
         make = self._from_config if self.train_data_config else self._from_flags
-        train, evaluation = make(_Shared(tokenizer, target_tokenizer, size), dataset_options, seed, deduplicate)
+        train, evaluation, benchmarks = make(
+            _Shared(tokenizer, target_tokenizer, size), dataset_options, seed, deduplicate
+        )
+        if decontaminate and train is not None:
+            require(benchmarks or evaluation is not None, "--decontaminate", "given with evaluation data", True)
+            train = train.decontaminate(benchmarks + [evaluation] * (evaluation is not None))
+        elif benchmarks:
+            raise ValueError(
+                "A source that is only evaluated has another kind of row than the training data. "
+                "To use it as a benchmark, pass --decontaminate."
+            )
         if train is not None and evaluation is not None:
             refuse_shared_files(table_of(train), table_of(evaluation))
         train = _first_rows(train, self.max_train_samples)
@@ -211,7 +225,7 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
             options.setdefault("pad_to_max_length", True)
         return dataset.collator(**options)
 
-    def _from_flags(self, shared: _Shared, options: dict[str, Any], seed: int, deduplicate: bool) -> tuple[Any, Any]:
+    def _from_flags(self, shared: _Shared, options: dict[str, Any], seed: int, deduplicate: bool) -> _Built:
         for name, when in self._unused().items():
             logger.warning(f"--{name} will have no effect {when}.")
         sources, evaluation = self._datasets(shared, options)
@@ -223,10 +237,10 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
             return rows.deduplicate(evaluation) if deduplicate else rows
 
         if evaluation is None and self.validation_split_percentage:
-            return self._split(mixed(seed))[0], self._split(mixed(0))[1]  # every seed evaluates on the same rows
-        return mixed(seed) if sources else None, evaluation
+            return self._split(mixed(seed))[0], self._split(mixed(0))[1], []  # every seed evaluates on the same rows
+        return mixed(seed) if sources else None, evaluation, []
 
-    def _from_config(self, shared: _Shared, options: dict[str, Any], seed: int, deduplicate: bool) -> tuple[Any, Any]:
+    def _from_config(self, shared: _Shared, options: dict[str, Any], seed: int, deduplicate: bool) -> _Built:
         config = config_of(self)
         if len(config.phases) > 1:
             require(not self.max_train_samples, "--max_train_samples", "left out with phases", self.max_train_samples)
@@ -234,7 +248,11 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
         for name, keys in config.sources.items():
             with naming(f"{config.file}, source {name}"):
                 sources[name] = source = self._as_source(keys, is_plain_text=False)
-                if (self.filters or self.text_template) and not options.get("reader") and source._is_plain_text():
+                if (
+                    (self.filters or self.text_template)
+                    and not (options | keys).get("reader")
+                    and source._is_plain_text()
+                ):
                     sources[name] = source = self._as_source(keys, is_plain_text=True)
                 datasets, held_out[name] = source._datasets(shared, source._own_options(options, keys))
                 require(len(datasets) <= 1, "take_tokens", "one number", source.take_tokens)
@@ -253,9 +271,12 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
                 train |= {name: with_table(train[name], table) for name, table in zip(others, tables, strict=True)}
             train |= sides[0].sources
         evaluated = {name: rows for name, rows in held_out.items() if rows is not None}
+        kind = table_of(next(iter(train.values()))).kind
+        others = [name for name, rows in evaluated.items() if name not in train and table_of(rows).kind != kind]
+        benchmarks = list(map(evaluated.pop, others))  # the model could not be evaluated on these
         with naming(config.file):
             evaluation = mix(evaluated) if evaluated else None
-        return config.mix(train, seed), evaluation
+        return config.mix(train, seed), evaluation, benchmarks
 
     def _as_source(self, keys: dict[str, Any], is_plain_text: bool) -> "DataArguments":
         """Return the flags for one source of the config file: its own keys, and those of these flags that suit it."""
@@ -295,6 +316,7 @@ class DataArguments(SourceFlags, RowFlags, RecordFlags, FileOptions, CacheOption
         if self.chat and options.get("chunking") != "pack":
             of_others |= {"chunking"}
         own = {name: value for name, value in options.items() if name not in of_others and name not in keys}
+        own |= reader_options(keys["reader"]) if keys.get("reader") else {}
         return own | {name: keys[name] for name in _CHAT_KEYS if name in keys}
 
     def _warn_of_unused_in(self, config: DataConfig, sources: dict[str, "DataArguments"]) -> None:
@@ -383,7 +405,8 @@ def config_of(data: DataArguments) -> DataConfig:
     """Read the file of `--train_data_config`."""
     assert data.train_data_config
     types = get_type_hints(ChatOptions, include_extras=True) | get_type_hints(DataArguments, include_extras=True)
-    names = {*_FILE_FLAGS, "take_tokens", "take_seed", *_CHAT_KEYS}
+    types["reader"] = str | None
+    names = {*_FILE_FLAGS, "take_tokens", "take_seed", "reader", *_CHAT_KEYS}
     names |= {name for group in (FileOptions, RowFlags, RecordFlags) for name in group.within(types)}
     names -= {"block_size", "mlm"}  # all rows share a collator
     run_flags = types.keys() - names - {"train_data_config", "train_data_weights"}

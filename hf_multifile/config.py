@@ -1,4 +1,4 @@
-"""Reads the YAML file of `--train_data_config`, which names the sources of a mix and gives their weights.
+"""Reads the YAML file that names the sources of a mix and gives their weights, and for a command also its flags.
 
 It reads PyYAML's nodes, which have lines, and lets each option's type say what its text means. PyYAML's own loaders
 would read `9e9` as a string and `no` as false, and would keep the last of two equal keys in silence.
@@ -20,6 +20,7 @@ from hf_multifile.errors import printable
 
 _MOST_CHARACTERS = 1_000_000  # in a file with its aliases written out
 _DEEPEST = 100
+_MIX_KEYS = ("sources", "phases", "weights", "total_tokens")
 _DICT_OPTIONS = ("storage_options", "template_kwargs")
 _NUMBER = re.compile(r"[-+]?\.?\d[\d_.]*([eE][-+]?\d+)?")
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
@@ -29,6 +30,38 @@ _YES_AND_NO = {"yes": True, "on": True, "no": False, "off": False}
 class Phase(NamedTuple):
     weights: Any  # a dict with every source that has training files, or None to serve each row once
     total_tokens: float | None
+
+
+class Written(NamedTuple):
+    """Holds what a file has under a key."""
+
+    place: str  # the file and the line
+    value: Any  # with numbers, truth values and null read as such
+    text: Any  # as it is written
+
+
+class RunFile(os.PathLike):
+    """Names a file that has the flags of a run as keys, beside those that describe its mix."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def read(self, flags: Collection[str]) -> tuple[dict[str, Written], bool]:
+        """Return the keys that are flags, and whether the file has sources."""
+        top = _entries(_root_of(self.path), self.path, {*flags, *_MIX_KEYS})
+        for key in top.keys() & {"phases", "weights"} if "sources" not in top else ():
+            raise _error(top[key], self.path, f"The key {key!r} needs the key 'sources'.")
+        keys = {key: node for key, node in top.items() if key not in _MIX_KEYS or "sources" not in top}
+        places = {key: f"{self.path}, line {node.start_mark.line + 1}" for key, node in keys.items()}
+        words = {key: _WORDS if key == "filters" else _WORDS | _YES_AND_NO for key in keys}
+        found = {
+            key: Written(places[key], _value(node, self.path, words[key]), _value(node, self.path, None))
+            for key, node in keys.items()
+        }
+        return found, "sources" in top
 
 
 class DataConfig(NamedTuple):
@@ -61,13 +94,9 @@ def naming(place: str) -> Iterator[None]:
 
 def read_config(path: str | os.PathLike, types: Mapping[str, Any], run_flags: Collection[str]) -> DataConfig:
     """Read and check the file. A source may have the keys in `types`, and none of `run_flags`."""
-    with Path(path).expanduser().open("rb") as stream:
-        file, text = os.fspath(path), stream.read(_MOST_CHARACTERS + 1)
-    with naming(file):
-        if len(text) > _MOST_CHARACTERS:
-            raise ValueError(f"It has over {_MOST_CHARACTERS:,} characters. Pass a data file as --train_data_files.")
-        root = _parse(text.replace(b"\t", b" ") if file.endswith(".json") else text)  # YAML does not indent by tabs
-    top = _entries(root, file, ("sources", "phases", "weights", "total_tokens"), run_flags)
+    file = os.fspath(path)
+    top = _entries(_root_of(file), file, None if isinstance(path, RunFile) else _MIX_KEYS, run_flags)
+    top = {key: node for key, node in top.items() if key in _MIX_KEYS}
     sources = {}
     for name, node in _entries(top.pop("sources"), f"{file}, sources").items() if "sources" in top else ():
         place = f"{file}, source {name}"
@@ -86,6 +115,15 @@ def read_config(path: str | os.PathLike, types: Mapping[str, Any], run_flags: Co
     places = {f"{file}, phase {number}": node for number, node in enumerate(top["phases"].value, 1)}
     phases = [_phase(_entries(node, place, Phase._fields), trained, place) for place, node in places.items()]
     return DataConfig(file, sources, _naming_all(phases, trained, file))
+
+
+def _root_of(file: str) -> yaml.Node:
+    with Path(file).expanduser().open("rb") as stream:
+        text = stream.read(_MOST_CHARACTERS + 1)
+    with naming(file):
+        if len(text) > _MOST_CHARACTERS:
+            raise ValueError(f"It has over {_MOST_CHARACTERS:,} characters. Pass a data file as --train_data_files.")
+        return _parse(text.replace(b"\t", b" ") if file.endswith(".json") else text)  # YAML does not indent by tabs
 
 
 def _naming_all(phases: list[Phase], names: list[str], file: str) -> list[Phase]:

@@ -107,7 +107,9 @@ class FileOptions(Options):
     sample_by: SampleBy | None = option(
         None, "Choose what a document is in plain text. Default: the file for concat and pack, else a line."
     )
-    text_column: str = option("text", "Read the text from this column. Dots reach into nested fields.")
+    text_column: str = option(
+        "text", "Read the text, or a list of its ids, from this column. Dots reach into nested fields."
+    )
     delimiter: str | None = option(None, "Separate columns by this. Default: a tab, or what a CSV header uses.")
     file_format: FormatName | None = option(None, "Read all files in this format, whatever their extensions.")
     encoding: str = option("utf-8", "Decode text files with this encoding.")
@@ -144,7 +146,7 @@ class FileOptions(Options):
             require(False, "encoding", 'a Python codec, such as "utf-16" or "cp1252"', self.encoding)
         if self.delimiter == "\\t":  # what a shell passes for '\t'
             self.delimiter = "\t"
-        self.storage_options = _as_dict("storage_options", self.storage_options)
+        self.storage_options = as_dict("storage_options", self.storage_options)
 
 
 @dataclass(kw_only=True)
@@ -274,10 +276,10 @@ class ChatOptions(ChatFlags):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.columns = _column_list(self.columns)
-        self.template_kwargs = _as_dict("template_kwargs", self.template_kwargs)
+        self.template_kwargs = as_dict("template_kwargs", self.template_kwargs)
 
 
-def _as_dict(name: str, given: Mapping | str | None) -> Mapping | None:
+def as_dict(name: str, given: Mapping | str | None) -> Mapping | None:
     """Parse an option that may be JSON text. The error leaves out the text, which may hold a password."""
     if not isinstance(given, str):
         return given

@@ -154,26 +154,27 @@ class Folder:
         document[at : at + self.rng.choice([0, 50])] = itertools.islice(self.ids, self.rng.choice([1, 30]))
         self.long_edits += 1
 
-    def dataset(self, width):
-        once(self.write)
+    def source(self, files, width):
         kind, options = self.kind, KINDS[self.kind]
         tokenizer = tokenizer_of(self.vocabulary, wraps="mlm" in options or kind == "pairs")
         if kind == "pairs":
-            return MultiFilePairDataset("corpus/*", tokenizer, width, columns=("input", "target"), too_long="drop")
+            return MultiFilePairDataset(files, tokenizer, width, columns=("input", "target"), too_long="drop")
         if kind.startswith("chat"):
             options = options | {"columns": ("input", "target"), "chat_template": TEMPLATE}
-            return MultiFileChatDataset("corpus/*", tokenizer, 2 * width, too_long="drop", **options)
-        dataset = MultiFileDataset("corpus/*", tokenizer, width, sample_by="document", **options)
-        if kind == "deduplicated":
-            return dataset.deduplicate()
-        if kind == "mix":
+            return MultiFileChatDataset(files, tokenizer, 2 * width, too_long="drop", **options)
+        return MultiFileDataset(files, tokenizer, width, sample_by="document", **options)
+
+    def dataset(self, width):
+        once(shutil.rmtree, os.environ["HF_MULTIFILE_CACHE"], True)
+        once(self.write)
+        dataset = self.source("corpus/*", width)
+        if self.kind == "mix":
             fixed = write(f"fixed{RANK}.txt", text(range(3900, 4000)))
-            return mix({"fixed": MultiFileDataset(fixed, tokenizer, width), "edited": dataset})
-        return dataset
+            return mix({"fixed": self.source(fixed, width), "edited": dataset})
+        return dataset.deduplicate() if self.kind == "deduplicated" else dataset
 
     def write(self):
-        for folder in "corpus", os.environ["HF_MULTIFILE_CACHE"]:
-            shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree("corpus", ignore_errors=True)
         copies = {"5copy.jsonl": next(iter(self.files.values()))[::2]} if self.kind == "deduplicated" else {}
         for name, documents in (self.files | copies).items():
             records = ({"text": text(ids), "input": text(ids[:1]), "target": text(ids[1:])} for ids in documents)

@@ -24,8 +24,12 @@ def use_processes(*changes, setattr=setattr):
     setattr(executors, "_start_process", partial(_start, slices.PART_BYTES, encoder.SEGMENT_CHARS, changes))
 
 
-def _start(part_bytes, segment_chars, changes, *args):
+def use_parts(part_bytes, segment_chars, *_):
     slices.PART_BYTES, encoder.SEGMENT_CHARS = part_bytes, segment_chars
+
+
+def _start(part_bytes, segment_chars, changes, *args):
+    use_parts(part_bytes, segment_chars)
     for change in changes:
         change()
     _START(*args)

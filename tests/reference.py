@@ -18,6 +18,7 @@ from transformers import HfArgumentParser
 import hf_multifile
 from hf_multifile import DataArguments, options
 from hf_multifile.cli import main
+from hf_multifile.cli.flags import TokenFlags, TrainFlags
 
 ROOT = Path(__file__).parent.parent
 HEAD = """# Reference
@@ -30,6 +31,7 @@ SECTIONS = {
     "Reading": "read_documents tokenizer_from_vocab BadRecordError",
     "Training": "MultiFileTrainer MultiFileSeq2SeqTrainer MultiFileTrainerMixin ExactStepsCallback Batching "
     "TokenBatchSampler TokenStepSampler count_training_steps UNKNOWN_STEPS",
+    "Asking a run": "RunHistory",
     "The datasets library": "MultiFileBuilder to_hf_dataset",
     "Flags": "DataArguments",
 }
@@ -41,6 +43,7 @@ SHARED = {
 NOT_CONSTRUCTED = {"Rows", "Mix", "RowStream", "Report", "Location", "BadRecordError", "DataArguments"}
 # These are members that only this package and Lightning use.
 INTERNAL = {"within", "has_limit", "moved", "sampler", "facts", "advance", "sample", "next_sample", "shuffled"}
+INTERNAL |= {"training_settings"}
 # What the code does not say in a form that can be read from it.
 NOTES = {
     "UNKNOWN_STEPS": "The `max_steps` for a [stream](training.md#starting-before-tokenizing-ends) in a stock Trainer.",
@@ -229,7 +232,7 @@ def flags_of(parser):
     actions = {}
     for action in parser._actions:
         actions.setdefault(action.dest, action)
-    return {name: action for name, action in actions.items() if name not in ("help", "version")}
+    return {name: action for name, action in actions.items() if name not in ("help", "help_all", "version")}
 
 
 def spellings(action):
@@ -271,8 +274,10 @@ def parser_behind(program):
 
 
 def inherited(parser):
-    """Return the dataclasses from which the parser has flags, without a script's own."""
-    return [kind for kind in getattr(parser, "dataclass_types", []) if kind.__module__ != "__main__"]
+    """Return the dataclasses from which the parser has flags that are listed elsewhere."""
+    own = (TokenFlags, TrainFlags) if parser.prog.endswith(" train") else ()
+    kinds = getattr(parser, "dataclass_types", [])
+    return [kind for kind in kinds if kind.__module__ != "__main__" and kind not in own]
 
 
 def own_flags(parser):
@@ -283,6 +288,8 @@ def own_flags(parser):
 def takes_flags(parser):
     names = [kind.__name__ for kind in inherited(parser)]
     linked = [f"[`{name}`](#{anchor(name)})" if name in hf_multifile.__all__ else f"`{name}`" for name in names]
+    shared = "`train` that decide the tokens (from `--model_name_or_path` to `--decontaminate`)"
+    linked = [shared if name == "`TokenFlags`" else name for name in linked]
     return f"It takes the flags of {joined(linked)}." if names else ""
 
 
@@ -302,6 +309,9 @@ def scripts():
         with mock.patch.object(sys, "argv", [script.name, "--help"]):
             parser = parser_behind(lambda script=script: runpy.run_path(str(script), run_name="__main__"))
         summary = script.read_text("utf-8").splitlines()[0].strip('"')
+        if parser.prog == "hf-multifile train":
+            yield from (f"### {script.name}", summary)
+            continue
         defaults = [f"`--{name} {value}`" for name, value in parser._defaults.items() if value is not None]
         changed = f" Its defaults include {joined(defaults)}." if defaults else ""
         yield f"### {script.name}"

@@ -6,8 +6,11 @@ import random
 import re
 import runpy
 import shlex
+import struct
+import subprocess
 import sys
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import datasets
 import pyarrow as pa
@@ -17,16 +20,16 @@ import reference
 import torch
 from chats import CHATML
 from helpers import ROOT, jsonl, real_tokenizer, write
-from launch import forked
+from launch import python
 from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
 
+from hf_multifile import RunHistory
 from hf_multifile.cli import main
 
 PAGES = ["README.md", "CHANGELOG.md", *sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("docs/**/*.md"))]
 MODEL = "distilbert/distilgpt2"
 SENTENCES = [f"Sentence number {n} tells of a dog." for n in range(34)]
 WITH_THE_REAL_MODEL = ("README.md", "docs/recipes/perplexity.md")
-GARBLED = (20, 110, 134)  # lines of scraped/a.jsonl
 # The other pages take seconds each, to load real tokenizers or to train real models.
 QUICK_PAGES = ("docs/benchmarks.md", "docs/cache.md", "docs/recipes/loop.md", "docs/recipes/trl.md")
 CHECKS = {}
@@ -37,21 +40,24 @@ def source(page):
 
 
 def blocks(page):
-    return re.findall(r"^```(python|bash)\n(.*?)^```", source(page), re.MULTILINE | re.DOTALL)
+    return re.findall(r"^```(python|bash|yaml)\n(.*?)^```", source(page), re.MULTILINE | re.DOTALL)
 
 
 def write_files():
     """Write the files that the pages take for granted."""
     write("corpus/a.txt", "\n".join(SENTENCES))
     write("corpus/b.jsonl", jsonl(SENTENCES))
-    words = (ROOT / "LICENSE").read_text().split()
-    records, rng = [" ".join(words[start : start + 24]) for start in range(0, 1400, 10)], random.Random(0)
-    for line in GARBLED:
-        records.insert(line - 1, real_tokenizer(MODEL).decode(rng.sample(range(1000, 50000), 60)))
-    write("scraped/a.jsonl", jsonl(records))
+    pages = [each[:3000] for each in topics.values() if len(each) > 3000]
+    pages[23] = real_tokenizer(MODEL).decode(random.Random(0).sample(range(1000, 50000), 1500))
+    for number, page in enumerate(pages[:28]):
+        write(f"manuals/{number}.txt" if number < 20 else f"forum/{number - 20}.txt", re.sub(" +", " ", page))
+    write("quiz.csv", f"question,answer\n{SENTENCES[7].upper()},A\nWhich of these birds cannot fly at all?,B\n")
+    ids = [[*each, real_tokenizer(MODEL).eos_token_id] for each in real_tokenizer(MODEL)(SENTENCES)["input_ids"]]
+    pq.write_table(pa.table({"input_ids": ids}), "ids.parquet")
+    write_megatron_files(ids)
     for language, line in ("en", "a dog"), ("de", "ein Hund"):
         write(f"train.{language}", f"{line}\n" * 20)
-        write(f"test.{language}", line)
+        write(f"test.{language}", f"{line} {line}" if language == "en" else line)
     for name in (*(f"src/m{n}.py" for n in range(12)), "README.md", "app.min.js", "node_modules/pad.js", ".git/a.py"):
         write(f"repo/{name}", f"def name():\n    return '{name}'\n")
     write("repo/old.js", b"// caf\xe9\n")
@@ -59,9 +65,18 @@ def write_files():
     chats = ({"instruction": f"Double {n}.", "output": str(2 * n)} for n in range(20))
     write("talk.jsonl", "\n".join(map(json.dumps, chats)))
     write("chat.jinja", CHATML.replace("<|im_start|>", "").replace("<|im_end|>", "<|endoftext|>"))
-    write("data.yaml", re.search(r"```yaml\n(.*?)```", source("docs/recipes/config.md"), re.DOTALL)[1])
     pages = [{"title": f"Page {n}", "text": f"It tells of {n} dogs.", "score": n % 5} for n in range(200)]
     pq.write_table(pa.Table.from_pylist(pages), "web.parquet")
+
+
+def write_megatron_files(documents):
+    """Write each document as two sequences."""
+    lengths = [size for ids in documents for size in (3, len(ids) - 3)]
+    offsets, firsts = [2 * sum(lengths[:at]) for at in range(len(lengths))], range(0, len(lengths) + 1, 2)
+    layout = f"<QBQQ{len(lengths)}i{len(lengths)}q{len(firsts)}q"
+    numbers = struct.pack(layout, 1, 8, len(lengths), len(firsts), *lengths, *offsets, *firsts)
+    write("megatron/a.idx", b"MMIDIDX\x00\x00" + numbers)
+    write("megatron/a.bin", struct.pack(f"<{sum(lengths)}H", *sum(documents, [])))
 
 
 @pytest.fixture(scope="module")
@@ -81,27 +96,28 @@ def serve_a_corpus(hub):
 
 def run_commands(code, monkeypatch):
     for program, *words in (shlex.split(line, comments=True) for line in code.replace("\\\n", "").splitlines()):
-        if program == "hf-multifile":
+        if program == "hf-multifile" and "--num_processes 2" in shlex.join(words):
+            python("-m", "hf_multifile", *words)
+        elif program == "hf-multifile":
             assert main(words) == 0
         elif program == "python":
             monkeypatch.setattr(sys, "argv", words)
             runpy.run_path(str(ROOT / words[0]), run_name="__main__")
-        elif program == "torchrun":
-            _, ranks, script, *flags = words
-            forked(ROOT / script, *flags, ranks=int(ranks))
+        elif program in ("rm", "sed"):
+            subprocess.run([program, *words], check=True)
         else:  # these install, and one of them is running now
             assert program == "make" and f"\n{words[0]}:" in source("Makefile")
 
 
 def marked(page):
     marks = [] if page in QUICK_PAGES else [pytest.mark.slow]
-    if any("torchrun" in code for _, code in blocks(page)):
+    if any("--num_processes" in code for _, code in blocks(page)):
         marks.append(pytest.mark.ranks)
     return pytest.param(page, marks=marks)
 
 
 @pytest.mark.parametrize("page", [marked(page) for page in PAGES if blocks(page)])
-def test_examples_run(page, monkeypatch, tmp_path, request):
+def test_examples_run(page, monkeypatch, tmp_path, request, capsys):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "arrow")
     write_files()
     if page not in WITH_THE_REAL_MODEL:
@@ -109,12 +125,15 @@ def test_examples_run(page, monkeypatch, tmp_path, request):
         Path(MODEL).symlink_to(request.getfixturevalue("tiny_model_folder"))  # a folder comes before the Hub's name
     names = {"hub": serve_a_corpus(request.getfixturevalue("hub"))} if page == "docs/recipes/hub.md" else {}
     for language, code in blocks(page):
-        if language == "python":
+        if file := re.match(r"# (\w+\.(?:py|yaml))\n", code):
+            write(file[1], code)
+        elif language == "python":
             exec(compile(code, page, "exec"), names)
         else:
+            assert language == "bash", "A YAML block starts with a comment that names its file."
             run_commands(code, monkeypatch)
     if page in CHECKS:
-        CHECKS[page](**names)
+        CHECKS[page](**names | {"output": capsys.readouterr().out})
 
 
 def after(recipe):
@@ -128,7 +147,8 @@ def saved(path):
 
 @after("pretraining")
 def the_model_is_saved_and_evaluated(**_):
-    assert saved("lm/eval_results.json")["eval_tokens"] == 89 and Path("runs/lm/model.safetensors").exists()
+    assert saved("lm/eval_results.json")["eval_tokens"] == pytest.approx(645 / 5, rel=0.25)
+    assert Path("runs/lm/model.safetensors").exists()
 
 
 @after("repository")
@@ -220,12 +240,38 @@ def the_loop_ends_with_its_schedule(schedule, sampler, **_):
 
 
 @after("loss-spike")
-def the_garbled_lines_are_found_and_the_run_goes_on_without_them(trainer, fixed, spike, worst, garbled, before, **_):
-    assert {entry["line"] for entry in worst[:2]} == {110, 134}
-    assert [(entry["file"], entry["line"]) for entry in garbled] == [("scraped/a.jsonl", line) for line in GARBLED]
-    assert len(fixed.train_dataset) == 140 and fixed.state.global_step == 18
-    old, new = ([log["loss"] for log in each.state.log_history if "loss" in log] for each in (trainer, fixed))
-    assert new[:before] == old[:before] and max(new[before:]) < old[spike - 1] - 1.5
+def the_garbled_file_is_found_and_the_run_goes_on_without_it(output, **_):
+    assert "pass --steps 41:45 --loss" in output and "Most of the loss above it is in forum/3.txt." in output
+    files = {entry["file"]: entry["tokens_seen"] for entry in RunHistory("runs/spike").files().to_pylist()}
+    assert files["forum/3.txt"] == 0 < files["forum/4.txt"] and Path("loss.png").exists()
+    old, new = (saved(f"spike/{name}trainer_state.json")["log_history"] for name in ("checkpoint-40/", ""))
+    assert new[:8] == old and new[8]["loss"] < float(re.search(r"41:45 +([\d.]+)", output)[1]) - 0.3
+
+
+@after("seen")
+def the_answers_are_those_of_the_page(output, **_):
+    assert re.search(r"```text\n(.*?)```", source("docs/recipes/seen.md"), re.DOTALL)[1] in output
+    assert re.findall(r"^(Yes|No)\. ", output, re.MULTILINE) == ["Yes", "Yes", "No"]
+
+
+@after("benchmark")
+def the_question_is_found_and_not_trained_on(train, quiz, output, **_):
+    assert train.overlaps(quiz)["line"].to_pylist() == [8, 8] and "Pass --decontaminate" in " ".join(output.split())
+    assert RunHistory("runs/clean").find(SENTENCES[7])["step"].to_pylist() == [None, None]
+
+
+@after("ids")
+def each_document_has_its_ids(**_):
+    history = RunHistory("runs/ids")
+    assert set(history.find(SENTENCES[20])["line"].to_pylist()) == {21}
+    assert history.files()["tokens"].to_pylist() == [sum(map(len, real_tokenizer(MODEL)(SENTENCES)["input_ids"])) + 34]
+
+
+@after("fill-in-the-middle")
+def some_files_are_reordered_and_all_have_their_names(**_):
+    history = RunHistory("runs/fim")
+    assert len(history.find("<filename>m")) == 12 and 2 < len(history.find("<fim_middle>")) < 10
+    assert AutoModelForCausalLM.from_pretrained("runs/fim").config.vocab_size == len(real_tokenizer(MODEL)) + 4
 
 
 def test_the_reference_is_that_of_the_code():

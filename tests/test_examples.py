@@ -1,6 +1,7 @@
 """Tests the example scripts, run as users run them."""
 
 import json
+import re
 import runpy
 import shutil
 import sys
@@ -94,7 +95,7 @@ def test_the_accelerate_loop_ends_with_its_schedule(ranks, loop):
 @pytest.mark.parametrize("data", ["--streaming", "--train_data_files c/0.jsonl c/1.jsonl --train_data_weights 1 3"])
 def test_language_modeling_passes_its_seed_on(example, data):
     def recorded(seeds):
-        example("run_language_modeling.py", f"{DATA} {data} {seeds} --max_steps 1")
+        example("run_language_modeling.py", f"{DATA} {data} {seeds} --max_steps 1 --resume_from_checkpoint no")
         facts = result("trainer_state.json")["stateful_callbacks"]["hf_multifile"]
         return facts["stream_seed" if "streaming" in data else "fingerprints"]
 
@@ -141,7 +142,7 @@ sources:
   web: {train_data_files: web/*.jsonl}
   talk: {train_data_files: chat.jsonl, eval_data_files: held.jsonl, chat: true}
 phases:
-  - {weights: {web: 1}, total_tokens: 384}
+  - {weights: {web: 1, talk: 0}, total_tokens: 384}
 """
 
 
@@ -184,9 +185,10 @@ def test_the_whole_job_with_commands_alone(example, capsys):
     Path("web/a.jsonl").unlink()
     write("data.yaml", JOB + "  - {weights: {talk: 1}}\n")
     assert inspect()["eval"]["leaks"]["documents"] == 1
-    with pytest.raises(ValueError, match="(?s)web/a.jsonl.*on_changed_data"):
-        train("--resume_from_checkpoint out/checkpoint-3")
-    after = train("--resume_from_checkpoint out/checkpoint-3 --on_changed_data continue")
+    with pytest.raises(SystemExit):
+        train()
+    assert re.search("(?s)web/a.jsonl.*--on_changed_data continue", capsys.readouterr().err)
+    after = train("--on_changed_data continue")
     assert len(set(before + after[:6])) == 12 and set(after[:6]) <= set(pages["b"])
     assert sorted(after[6:]) == [f"user\n{letter}\nassistant\na\n" for letter in "rstuv"]
     logs = [log for log in result("trainer_state.json")["log_history"] if "loss" in log]

@@ -9,8 +9,8 @@ from helpers import ROOT
 PACKAGE = ROOT / "hf_multifile"
 STAGES = [
     *("errors", "utils", "checks", "compat", "process", "filters", "options"),
-    *("reading", "tokens", "chat", "cache", "data", "training"),
-    *("config", "arguments", "builder", "__init__", "cli"),
+    *("reading", "tokens", "chat", "cache", "data", "history", "training"),
+    *("config", "arguments", "builder", "__init__", "cli", "__main__"),
 ]
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in sorted(PACKAGE.rglob("*.py"))}
 # Public, although they look private: named tuples' methods, and the way out of a process without clean-up.
@@ -81,4 +81,6 @@ def test_nothing_forks():
 
 def test_the_map_names_every_module():
     page = (ROOT / "docs/code.md").read_text()
-    assert [path.stem for path in MODULES.values() if path.stem != "__init__" and f"`{path.stem}`" not in page] == []
+    assert [
+        path.stem for path in MODULES.values() if not path.stem.startswith("__") and f"`{path.stem}`" not in page
+    ] == []

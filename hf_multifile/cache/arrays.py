@@ -17,13 +17,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import filelock
 import numpy as np
 import orjson
 import pyarrow as pa
 import xxhash
 
-from hf_multifile.cache.folder import DEFAULT_FOLDER, cache_root
+from hf_multifile.cache.folder import DEFAULT_FOLDER, cache_root, locked
 from hf_multifile.cache.format import DAMAGE
 from hf_multifile.utils import digest
 
@@ -113,24 +112,8 @@ class Store:
         (folder := self._writable_folder / "arrays").mkdir(parents=True, exist_ok=True)  # `prune` may have removed it
         return folder
 
-    @contextlib.contextmanager
-    def _lock(self, key: str, wait: bool) -> Iterator[bool]:
-        """Lock a key, and yield whether to compute it. Where locks fail, everybody does."""
-        path = self._new_arrays() / f"{digest(_VERSION, key)}.lock"
-        lock, is_free = filelock.FileLock(path), True
-        try:
-            lock.acquire(timeout=-1 if wait else 0)
-        except filelock.Timeout:
-            is_free = False
-        except (OSError, NotImplementedError):
-            pass
-        try:
-            yield is_free
-        finally:
-            if lock.is_locked:
-                with contextlib.suppress(OSError):
-                    path.unlink()
-                lock.release()
+    def _lock(self, key: str, wait: bool) -> contextlib.AbstractContextManager[bool]:
+        return locked(self._new_arrays() / f"{digest(_VERSION, key)}.lock", wait)
 
     def _write(self, key: str, compute: Compute, dtypes: dict[str, Any]) -> Stored:
         path = self._new_arrays() / digest(_VERSION, key)

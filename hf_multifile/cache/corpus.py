@@ -64,6 +64,8 @@ class Corpus:
         self.listing, self.tokenizers, self.reader = listing, tokenizers, reader
         self.options, self.new_builder, self.take = options, new_builder, take
         self.filters, self.sample_by = reader.options.filters, reader.options.sample_by
+        has_lines = not reader.options.reader and not any(file.dataset is not None for file in listing.files[:1])
+        self._format = reader.options.file_format if has_lines else "arrow"  # which numbers its records
         self.complete = False
         self.tokenized: set[int] = set()  # the files that this object had to tokenize
         self._root = cache_root(options.token_cache_dir)
@@ -107,7 +109,12 @@ class Corpus:
         gaps = [(note.file, note.member) for note in whole.notes if note.kind in ("filtered", "blank")]
         gaps += [whole.origins[bad.origin][:2] for bad in whole.bad]
         fields = {"folder": self.token_index.cache.folder.name, "files": self.token_index.names, "gaps": gaps}
-        return fields | {"runs": whole.runs, "origins": whole.origins}
+        return fields | {
+            "format": self._format,
+            "sample_by": self.sample_by,
+            "runs": whole.runs,
+            "origins": whole.origins,
+        }
 
     def as_it_was(self, described: dict[str, Any]) -> "Corpus":
         """Return a corpus with this one's tokenizers, and the tokens that `describe_tokens` gave at an earlier time."""

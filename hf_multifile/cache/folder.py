@@ -29,6 +29,26 @@ DEFAULT_FOLDER = Path(HF_ASSETS_CACHE, "hf_multifile")
 _DAY = 86_400
 
 
+@contextlib.contextmanager
+def locked(path: Path, wait: bool) -> Iterator[bool]:
+    """Hold a lock file, and yield whether it was free. Where locks fail, it is free for everybody."""
+    lock, is_free = filelock.FileLock(path), True
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=-1 if wait else 0)
+    except filelock.Timeout:
+        is_free = False
+    except (OSError, NotImplementedError):
+        pass
+    try:
+        yield is_free
+    finally:
+        if lock.is_locked:
+            with contextlib.suppress(OSError):
+                path.unlink()
+            lock.release()
+
+
 class Cache:
     """Reads and writes the folder of one tokenizer. Files that are older than `not_before` count as missing."""
 
@@ -148,25 +168,11 @@ class Cache:
     @contextlib.contextmanager
     def claim(self, key: str, waiting_since: float) -> Iterator[bool]:
         """Try to lock a task, and yield whether to do it. Where locks fail, or this one is stale, everybody does it."""
-        path = self.folder / "locks" / key
-        lock = filelock.FileLock(path)
-        may_work = True
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0)
-        except filelock.Timeout:
-            with contextlib.suppress(OSError):
-                waiting_since = max(waiting_since, os.stat(self.folder / "pieces").st_mtime)
-            may_work = time.time() - waiting_since > PATIENCE
-        except (OSError, NotImplementedError):
-            pass
-        try:
-            yield may_work
-        finally:
-            if lock.is_locked:
+        with locked(self.folder / "locks" / key, wait=False) as is_free:
+            if not is_free:
                 with contextlib.suppress(OSError):
-                    path.unlink()
-                lock.release()
+                    waiting_since = max(waiting_since, os.stat(self.folder / "pieces").st_mtime)
+            yield is_free or time.time() - waiting_since > PATIENCE
 
     def discard_unfinished(self, keys: list[str]) -> None:
         """Delete the locks of these tasks, and the files that the current writer left half written."""

@@ -7,12 +7,13 @@ once more. Pieces are found by their content either way, so what is right is not
 import contextlib
 import datetime
 import itertools
+import re
 from pathlib import Path
 
 from huggingface_hub import constants as hub_constants
 
 from hf_multifile.cache.folder import Cache, pieces_in
-from hf_multifile.cache.format import Memo
+from hf_multifile.cache.format import Memo, Piece
 from hf_multifile.cache.tasks import StampedFiles, Task, key_of
 from hf_multifile.cache.tokenize import PieceBuilder
 from hf_multifile.reading import files
@@ -21,6 +22,8 @@ from hf_multifile.reading.reader import PartReader
 from hf_multifile.reading.records import ColumnSet, keeps_digits
 from hf_multifile.tokens import encoder
 from hf_multifile.utils import digest
+
+_REFUSED_IDS = re.compile(r'".*" is list \[.*, not text')
 
 
 def adopt_memos(cache: Cache, stamped: StampedFiles, task: Task) -> None:
@@ -40,8 +43,17 @@ def rekeyed(part: Part, builder: PieceBuilder) -> Part:
         return part
     records = part.parse()
     texts = ((each, text) for column, each in enumerate(builder.encoders) for text in builder.texts([records], column))
-    key = digest(part.key, "recut") if any(each.has_usual_cut_in_a_token(text) for each, text in texts) else part.key
+    key = (
+        digest(part.key, "recut")
+        if any(isinstance(text, str) and each.has_usual_cut_in_a_token(text) for each, text in texts)
+        else part.key
+    )
     return part._replace(key=key, parse=lambda: records)
+
+
+def has_refused_ids(piece: Piece) -> bool:
+    """Tell whether a piece is from a release that took a list of ids for a bad record."""
+    return any(part.first_bad and _REFUSED_IDS.fullmatch(part.first_bad[1]) for part in piece.meta().parts.values())
 
 
 def remove_unigram_pieces(folder: Path, builder: PieceBuilder) -> None:
@@ -66,6 +78,8 @@ def _are_right(memos: list[Memo], reader: PartReader, task: Task) -> bool:
     members = list(dict.fromkeys(origin.member for memo in memos for origin in memo.origins if origin.member))
     names, options = members or [file.name for file in task.files], reader.options
     formats, is_remote = set(map(reader.format_of, names)), task.files[0].listed is not None
+    if any(_REFUSED_IDS.fullmatch(bad.cause) for memo in memos for bad in memo.bad):
+        return False
     if "doubt" in notes or (members and (task.aligned or files.why_not_together(members, ""))):
         return False
     if is_remote and hub_constants.HF_HUB_OFFLINE:  # nothing could be read again

@@ -11,15 +11,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from tqdm import tqdm
-from transformers.utils import logging as transformers_logging
+from huggingface_hub.utils import are_progress_bars_disabled
+from tqdm.auto import tqdm
 
 FIRST_LINE = 10.0  # seconds before a log gets a line; each further one comes when the time has doubled
 _LONGEST_SILENCE = 1800.0
 _FRAME = 0.2
 _RANKS = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")  # the first that is set counts
 _LINE = "{desc}: {percentage:.0f}% {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_noinv_fmt}]"
-_TITLE = "Tokenizing"
 
 # A process that is forked in the middle of a frame would find stderr locked for good.
 _DRAWING = threading.Lock()
@@ -28,12 +27,14 @@ if hasattr(os, "register_at_fork"):
 
 
 @contextlib.contextmanager
-def showing(total: int, done: int = 0, unit: str = "B") -> Iterator["Progress"]:
+def showing(
+    total: int, done: int = 0, unit: str = "B", title: str = "Tokenizing", is_wanted: bool = True
+) -> Iterator["Progress"]:
     """Draw progress during the block: only on the first rank, and not if transformers' progress bars are off."""
-    if sys.stderr is None or not _is_first_rank() or not transformers_logging.is_progress_bar_enabled():
+    if sys.stderr is None or not is_wanted or not _is_first_rank() or not _are_bars_on():
         yield Progress(total, done, unit)
         return
-    progress = (Bar if _is_interactive() else Progress)(total, done, unit)
+    progress = (Bar if _is_interactive() else Progress)(total, done, unit, title)
     ended = threading.Event()
 
     def follow() -> None:
@@ -56,8 +57,8 @@ def showing(total: int, done: int = 0, unit: str = "B") -> Iterator["Progress"]:
 class Progress:
     """Counts bytes of the files, or tokens, and draws them as lines of a log. A `total` of 0 is unknown."""
 
-    def __init__(self, total: int, done: int, unit: str) -> None:
-        self.total, self.done = total or None, done
+    def __init__(self, total: int, done: int, unit: str, title: str = "Tokenizing") -> None:
+        self.title, self.total, self.done = title, total or None, done
         # What the cache had at the start counts for neither the rate nor the time left.
         self.style: dict[str, Any] = {"total": self.total, "initial": done, "unit": unit, "unit_scale": True}
         self.start = time.monotonic()
@@ -71,7 +72,7 @@ class Progress:
         if (elapsed := time.monotonic() - self.start) >= self.due:
             self.due = elapsed + min(elapsed, _LONGEST_SILENCE)
             layout = _LINE if self.total else None
-            line = tqdm.format_meter(self.done, elapsed=elapsed, prefix=_TITLE, bar_format=layout, **self.style)
+            line = tqdm.format_meter(self.done, elapsed=elapsed, prefix=self.title, bar_format=layout, **self.style)
             with contextlib.suppress(OSError, ValueError):  # a full or closed log must not end the run
                 print(line, file=sys.stderr, flush=True)
 
@@ -82,12 +83,12 @@ class Progress:
 
 
 class Bar(Progress):
-    def __init__(self, total: int, done: int, unit: str) -> None:
-        super().__init__(total, done, unit)
+    def __init__(self, total: int, done: int, unit: str, title: str) -> None:
+        super().__init__(total, done, unit, title)
         self.shown = done
         # Pieces end in bursts, so the rate is that of the whole run.
         pace = {"smoothing": 0, "miniters": 0, "mininterval": 0}
-        self.bar = transformers_logging.tqdm(desc=_TITLE, dynamic_ncols=True, **self.style, **pace)
+        self.bar = tqdm(desc=self.title, dynamic_ncols=True, **self.style, **pace)
 
     def draw(self) -> None:
         step = self.done - self.shown
@@ -97,6 +98,12 @@ class Bar(Progress):
     def close(self, has_failed: bool) -> None:
         self.draw()
         self.bar.close()
+
+
+def _are_bars_on() -> bool:
+    """Obey the switch of transformers, without importing that for a command that does not need it."""
+    logging = sys.modules.get("transformers.utils.logging")
+    return logging.is_progress_bar_enabled() if logging else not are_progress_bars_disabled()
 
 
 def _is_first_rank() -> bool:

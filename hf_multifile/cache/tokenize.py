@@ -6,7 +6,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import CancelledError
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,12 +14,13 @@ import numpy as np
 from hf_multifile.cache.format import PieceMeta, StoredPart, serialize
 from hf_multifile.chat.masks import QUOTES, UNWRAPPED, RecordRenderer, RenderedRecord, ScoredTokenFinder
 from hf_multifile.chat.template import ChatTemplate
+from hf_multifile.errors import SKIP_REMEDY
 from hf_multifile.options import TrainOn
 from hf_multifile.reading import slices
 from hf_multifile.reading.parts import Part
 from hf_multifile.reading.records import NO_CUT, NO_CUT_IN_FILE, Problem, Records, fold
 from hf_multifile.tokens.encoder import Encoder, NoSafeCut, text_before
-from hf_multifile.tokens.engine import Ragged, flatten, join, replace, take
+from hf_multifile.tokens.engine import Ragged, flatten, join, put, replace, take
 from hf_multifile.tokens.tokenizer import Specials, TokenizerSpec
 
 _CHAT_VERSION = 3  # it stands in the cache's keys, so it changes whenever a record's ids, mask or findings would
@@ -68,11 +69,33 @@ class PieceBuilder:
     def make(self, parts: list[Part]) -> list[Any]:
         """Return the buffers of the piece that holds these parts."""
         parsed = [part.parse() for part in parts]
+        for records in parsed:
+            self._reject_unknown_ids(records)
         while True:
             try:
                 return self._serialize(parts, parsed, self._encode(parts, parsed))
             except NoSafeCut as error:
                 _reject_uncut(parts, parsed, error.args[0])
+
+    def _reject_unknown_ids(self, records: Records) -> None:
+        """Count as bad the records that are given as ids, if the vocabulary lacks one or they are to be pairs."""
+        texts = records.columns[0]
+        for at in reversed(_given_as_ids(texts)):
+            if unknown := [id_ for id_ in (texts[at].min(), texts[at].max()) if not 0 <= id_ < self._vocabulary]:
+                cause = f"it has the id {unknown[0]}, and the tokenizer's go from 0 to {self._vocabulary - 1}"
+                records.reject(
+                    records.lines[at], Problem(cause, f"Give the tokenizer that made the ids. {SKIP_REMEDY}")
+                )
+            elif len(self.specs) > 1:
+                records.reject(records.lines[at], Problem("it holds ids, and pairs must be text"))
+            else:
+                continue
+            records.remove(at)
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        with self.lock:
+            return len(self.specs[0].tokenizer)
 
     def _encode(self, parts: list[Part], parsed: list[Records]) -> _Encoded:
         """Tokenize the records. It may raise NoSafeCut."""
@@ -80,7 +103,7 @@ class PieceBuilder:
         firsts = [0, *itertools.accumulate(sizes)]
         continuing = ((at, part) for at, part, size in zip(firsts, parts, sizes, strict=False) if part.before and size)
         contexts = {at: text_before(part.before) for at, part in continuing}
-        columns = [each.encode(self.texts(parsed, column), contexts) for column, each in enumerate(self.encoders)]
+        columns = [_encoded(each, self.texts(parsed, column), contexts) for column, each in enumerate(self.encoders)]
         # A text that gives no ids is as blank as one without characters. Only a file of inputs may have empty targets.
         kept = columns[0][1] > 0
         if len(columns) == 2:
@@ -189,7 +212,7 @@ class ChatPieceBuilder(PieceBuilder):
         prefix, suffix, eos = self.specials.prefix, self.specials.suffix, self.specials.eos
         stops = np.cumsum(counts).tolist()
         rows = {}
-        for at in (at for at, each in enumerate(rendered) if each.flags & UNWRAPPED):
+        for at in (at for at, each in enumerate(rendered) if each.flags & UNWRAPPED and not each.spelt):
             own = ids[stops[at] - counts[at] : stops[at]].tolist()
             before = prefix[:-1] if prefix and own[:1] == [prefix[-1]] else prefix
             row = [*before, *own]
@@ -198,6 +221,24 @@ class ChatPieceBuilder(PieceBuilder):
             rows[at] = row if eos is None or row[-1:] == [eos] or eos in suffix else [*row, eos]
             scored[at] = [0 if self.train_on == "all" else scored[at][0] + len(before), len(rows[at])]
         return replace(tokens, rows)
+
+
+def _given_as_ids(texts: list[Any]) -> list[int]:
+    return (
+        [at for at, text in enumerate(texts) if type(text) is np.ndarray] if np.ndarray in {*map(type, texts)} else []
+    )
+
+
+def _encoded(encoder: Encoder, texts: list[Any], contexts: dict[int, str]) -> Ragged:
+    """Return the ids of each text. Some may be given as ids already."""
+    if not (given := _given_as_ids(texts)):
+        return encoder.encode(texts, contexts)
+    own = np.concatenate([texts[at] for at in given]).astype(np.uint32), np.array([len(texts[at]) for at in given])
+    if len(given) == len(texts):
+        return own
+    return put(
+        encoder.encode([text if isinstance(text, str) else "" for text in texts], contexts), np.array(given), own
+    )
 
 
 def _reject_uncut(parts: list[Part], parsed: list[Records], uncut: dict[int, int]) -> None:

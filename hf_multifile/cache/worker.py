@@ -116,6 +116,7 @@ class Worker:
         names = {part.key: self._grouped_parts.get(part.key, part.key) for _, part in parts}
         possible = self.cache.possible_pieces(set(names.values()))
         pieces = {name: piece for name in possible if (piece := self.cache.open_piece(name))}
+        pieces = {name: piece for name, piece in pieces.items() if not migrate.has_refused_ids(piece)}
         if missing := {part.key: part for _, part in parts if names[part.key] not in pieces}:
             name = next(iter(missing)) if len(missing) == 1 else GROUP + digest(*missing)
             buffers = self.builder.make(list(missing.values()))

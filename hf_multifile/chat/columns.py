@@ -8,7 +8,9 @@ from typing import Any
 from hf_multifile.chat.messages import BESIDE, EMPTY, UNREAD, UNSERVED, BadConversation, is_on, to_json
 from hf_multifile.errors import printable
 from hf_multifile.reading.reader import RecordShape
-from hf_multifile.reading.records import CHAT_COLUMNS, UNDECODABLE, ColumnSet, Problem, Record, fold, positions
+from hf_multifile.reading.records import CHAT_COLUMNS, UNDECODABLE, ColumnSet, Problem, Record, as_ids, fold, positions
+
+ID_COLUMNS = ("input_ids", "labels")  # of a conversation that is tokenized already
 
 
 class _FoundColumns(dict):
@@ -18,11 +20,16 @@ class _FoundColumns(dict):
 
 
 class ChatColumnSet(ColumnSet):
-    """Gives one text: a JSON object of the columns that make a conversation, with the names of all other columns."""
+    """Gives one text: a JSON object of the columns that make a conversation, with the names of all other columns.
+
+    Of one that is tokenized already, the text is a JSON list of its ids and its labels.
+    """
 
     def find_in(self, parsed: Mapping) -> dict[str, Any] | Problem:
         if isinstance(wanted := super().find_in(parsed), Problem):
             return wanted
+        if any(wanted.keys() >= set(layout) for layout in self.required if layout != ID_COLUMNS):
+            wanted = {key: name for key, name in wanted.items() if key not in ID_COLUMNS}  # the text comes first
         found = _FoundColumns(wanted)
         found.others = _other_columns(tuple(parsed), tuple(wanted.values()))
         return found
@@ -33,6 +40,11 @@ class ChatColumnSet(ColumnSet):
         return super().combine(found, values, are_cells)
 
     def texts(self, by_key: dict[str, Any]) -> Record:
+        if by_key.keys() >= set(ID_COLUMNS):
+            ids, labels = (as_ids(by_key[key]) for key in ID_COLUMNS)
+            if ids is None or labels is None or len(ids) != len(labels):
+                return Problem('"input_ids" and "labels" are not two lists of equally many integers')
+            return (to_json([ids.tolist(), labels.tolist()]),)
         for key in sorted(by_key.keys() & UNSERVED.keys()):  # the value may be an image, so only the name goes on
             is_tested = any(fold(each.column) == key for group in self.filters or () for each in group)
             value = by_key.pop(key)
@@ -50,7 +62,8 @@ def conversation_shape(columns: Iterable[Any] | None) -> RecordShape:
         layouts: tuple[tuple[str, ...], ...] = (("messages",) if len(names) == 1 else ("instruction", "output"),)
         own = dict(zip(layouts[0], names, strict=True))
     else:
-        layouts, own = CHAT_COLUMNS, {key: key for key in itertools.chain(*CHAT_COLUMNS, ["input"])}
+        layouts = (*CHAT_COLUMNS, ID_COLUMNS)
+        own = {key: key for key in itertools.chain(*layouts, ["input"])}
     beside = {key: key for key in (*BESIDE, *UNSERVED) if key not in map(fold, names)}
     return RecordShape([ChatColumnSet(own | beside, layouts)])
 

@@ -39,7 +39,7 @@ class RenderedRecord(NamedTuple):
     bounds: list[int]  # of the scored ranges, in characters
     flags: int
     unused_keys: tuple[Finding, ...]
-    spelt: tuple[list[int], list[int]] | None = None  # its ids and their bounds, if a quoted token has to stay text
+    spelt: tuple[list[int], list[int]] | None = None  # its ids and their bounds, if those are not its text's
 
 
 class RecordRenderer:
@@ -55,6 +55,8 @@ class RecordRenderer:
 
     def __call__(self, text: str) -> RenderedRecord | Problem:
         """Return a record of ChatColumnSet rendered, or what is wrong with it."""
+        if text.startswith("["):
+            return self._take_ids(*np.array(orjson.loads(text), np.int64))
         try:
             record, findings = parse(text)
             if isinstance(record, Conversation):
@@ -77,6 +79,23 @@ class RecordRenderer:
         settings = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
         messages = without_own_endings(record.messages, template.end_tokens)
         return template.apply(template.form, messages, record.tools, **settings)
+
+    def _take_ids(self, ids: np.ndarray, labels: np.ndarray) -> RenderedRecord | Problem:
+        """Return a conversation that is tokenized already. It gets no template and no special token."""
+        if unknown := ids[(ids < 0) | (ids >= self._vocabulary)].tolist():
+            return Problem(f"it has the id {unknown[0]}, and the tokenizer's go from 0 to {self._vocabulary - 1}")
+        if ((labels != ids) & (labels != -100)).any():
+            return Problem('a label is neither -100 nor the id at its place. "labels" must not be shifted')
+        is_scored = (labels != -100) | (self._train_on == "all")
+        bounds = np.flatnonzero(np.diff(is_scored, prepend=False, append=False)).tolist()
+        if not is_scored[1:].any():
+            return NOTHING_TO_SCORE
+        return RenderedRecord("", [], UNWRAPPED, (), (ids.tolist(), bounds[-2 * (self._train_on == "last") :]))
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        with self._lock:
+            return len(self._tokenizer)
 
     def _flags(self, record: tuple) -> int:
         contents = record[:2]  # the messages and tools, or the prompt and completion

@@ -1,7 +1,7 @@
 """Runs the `hf-multifile` command.
 
-It imports neither torch nor transformers, so that `--version` and `cache` start at once. `prepare` and `inspect` need
-both, so each has a module of its own, which is imported only to run it.
+It imports neither torch nor transformers, so that `--version`, `cache` and `trace` start at once. Each other command
+has a module of its own, which is imported only to run it.
 """
 
 import argparse
@@ -20,17 +20,21 @@ from hf_multifile import __version__
 from hf_multifile.cache.arrays import verify_arrays
 from hf_multifile.cache.folder import cache_root, describe, folders, prune, verify
 from hf_multifile.checks import require
+from hf_multifile.cli.launch import end_with_the_command
 from hf_multifile.errors import printable
 
 COMMANDS = {
-    "prepare": "Tokenize ahead of time.",
     "inspect": "Show what the model will see, what is lost on the way, and the exact step count.",
+    "train": "Train a model. The same command again goes on from the last checkpoint.",
+    "trace": "Say what a run was trained on, and when.",
+    "prepare": "Tokenize ahead of time.",
     "cache": "List, verify or prune the token cache.",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, print its result, and return the exit status."""
+    end_with_the_command()
     argv = list(sys.argv[1:] if argv is None else argv)
     epilog = "\n".join(f"  {name:<10}{text}" for name, text in COMMANDS.items())
     parser = argparse.ArgumentParser("hf-multifile", epilog=epilog, formatter_class=argparse.RawTextHelpFormatter)
@@ -43,12 +47,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     try:
         run = _run_cache if command == "cache" else importlib.import_module(f"hf_multifile.cli.{command}").run
-        print(run(argv[1:]), flush=True)
+        if result := run(argv[1:]):
+            print(result, flush=True)
     except BrokenPipeError:  # as after `| head`; Python would flush once more when it exits
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (OSError, ValueError, ImportError, IndexError) as error:
-        _print_message(str(error))
+        _print_message(getattr(error, "respelt", None) or str(error))
         return 1
     except KeyboardInterrupt:
         _print_message("interrupted. The finished pieces are kept.")

@@ -15,13 +15,15 @@ from hf_multifile.arguments import DataArguments, config_of
 from hf_multifile.cache.corpus import Corpus
 from hf_multifile.checks import require
 from hf_multifile.cli import as_json, page
+from hf_multifile.cli.flags import Parser, TokenFlags, default_epochs, made
 from hf_multifile.cli.histogram import document_histograms, row_histogram
-from hf_multifile.cli.prepare import DataParser, build_datasets
+from hf_multifile.cli.prepare import data_and_config, datasets_of
 from hf_multifile.data.collators import MASKED_ROWS, PACKED_ROWS, PAIR_ROWS, Padding
 from hf_multifile.data.counting import NOT_DRAWN
 from hf_multifile.data.duplicates import DUPLICATES, Copies, find_duplicates
 from hf_multifile.data.leaks import Leak, evaluated_sources, find_leak
 from hf_multifile.data.mixing import MixTable
+from hf_multifile.data.overlaps import CONTAMINATED, MOST_TOKENS, Against
 from hf_multifile.data.record_rows import ChatSource, PairSource, RecordSource
 from hf_multifile.data.report import Report
 from hf_multifile.data.rows import Rows, decode_by_scoring, table_of, with_table
@@ -53,14 +55,21 @@ _REMEDIES = {  # by a phrase in the report's reason for dropping tokens
 
 def run(argv: list[str]) -> str:
     """Examine the datasets that the flags describe, and return the findings as a page or as JSON."""
-    data, batching, flags = _parse(argv)
+    flags = (parser := _parser()).parse(argv)
+    with parser.respelling():
+        return _inspect(flags)
+
+
+def _inspect(flags: argparse.Namespace) -> str:
+    (data, config), batching = data_and_config(flags), made(Batching, flags)
+    _check_run(data, flags)
     seed = flags.seed if flags.data_seed is None else flags.data_seed
     reports: dict[str, Report] = {}
     findings: dict[str, page.Findings] = {}
     with contextlib.redirect_stdout(sys.stderr):  # whatever a library prints is no part of the result
         # What training would refuse as too long is truncated here, so that it can be shown.
         is_strict = data.too_long == "error" and (data.pairs or data.chat or data.train_data_config)
-        datasets = build_datasets(data, flags, seed, **({"too_long": "truncate"} if is_strict else {}))
+        datasets = datasets_of(data, config, flags, seed=seed, **({"too_long": "truncate"} if is_strict else {}))
         for name, rows in datasets.items():
             reports[name] = report = rows.prepare()
             found: page.Findings = {"report": report.to_dict(), "unknown_tokens": _unknown_tokens(rows)}
@@ -71,38 +80,43 @@ def run(argv: list[str]) -> str:
                 found["duplicates"] = _copies(find_duplicates(table_of(rows)))
             elif "train" in datasets:
                 found["leaks"] = _leak(find_leak(table_of(datasets["train"]), evaluated_sources(table_of(rows))))
+                found["overlaps"] = _overlaps(datasets["train"], rows)
             found["warnings"] = list(_warnings(rows, report, found, data))
             findings[name] = found
     return as_json(findings) if flags.json else page.render(findings, reports, shorten=not flags.row)
 
 
-def _parse(argv: list[str]) -> tuple[DataArguments, Batching, argparse.Namespace]:
-    """Parse the flags, and refuse an impossible run before anything is tokenized."""
-    parser = DataParser("inspect", [DataArguments, Batching])
+def _parser() -> Parser:
+    parser = Parser("inspect", [TokenFlags, DataArguments, Batching])
+    parser.add_argument("--json", action="store_true", help="Print JSON.")
     parser.add_argument("--row", type=int, nargs="+", help="Show these rows in full. Default: three rows, shortened.")
-    add = parser.add_argument_group("The run whose steps are counted").add_argument
+    add = parser.add_argument
     add("--per_device_train_batch_size", "--batch_size", type=int, default=8, help="Put this many rows in a batch.")
     add("--gradient_accumulation_steps", type=int, default=1, help="Give each rank this many batches in a step.")
-    add("--num_replicas", "--ranks", type=int, default=1, help="Train on this many processes.")
+    add("--num_processes", "--num_replicas", "--ranks", type=int, default=1, help="Train on this many processes.")
     add(
         "--num_train_epochs",
         "--epochs",
         type=float,
-        help="Go through the rows this often. Default: 3, or 1 with phases.",
+        help="Go through the rows this often. Default: 3, or 1 with total_tokens or phases.",
     )
     add("--dataloader_drop_last", action="store_true", help="Drop each epoch's last partial batch.")
     add("--seed", type=int, default=42, help="Seed the rows of a mix and the batches of a token budget with this.")
     add("--data_seed", type=int, help="Use this in place of --seed, as the Trainer does.")
-    data, batching, flags = parser.parse_args_into_dataclasses(argv, look_for_args_file=False)
-    for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_replicas"):
+    add("--max_steps", type=int, default=-1, help="End the run after this many steps, in place of the epochs.")
+    return parser
+
+
+def _check_run(data: DataArguments, flags: argparse.Namespace) -> None:
+    """Refuse an impossible run before anything is tokenized, and fill in its epochs."""
+    for name in ("per_device_train_batch_size", "gradient_accumulation_steps", "num_processes"):
         require(getattr(flags, name) >= 1, f"--{name}", "at least 1", getattr(flags, name))
     epochs = flags.num_train_epochs
     require(epochs is None or 0 <= epochs < math.inf, "--num_train_epochs", "finite and at least 0", epochs)
     has_phases = data.train_data_config and len(config_of(data).phases) > 1
     require(not has_phases or epochs is None or epochs <= 1, "--num_train_epochs", "at most 1 with phases", epochs)
     if epochs is None:
-        flags.num_train_epochs = 1.0 if has_phases else 3.0
-    return data, batching, flags
+        flags.num_train_epochs = default_epochs(data)
 
 
 def _sources(rows: Rows) -> dict[str | None, Rows]:
@@ -269,7 +283,7 @@ def _count_steps(
 ) -> page.Findings:
     """Count the optimizer steps by the order that the trainers use, and return them with the settings of the run."""
     size = flags.per_device_train_batch_size
-    ranks, accumulation = flags.num_replicas, flags.gradient_accumulation_steps
+    ranks, accumulation = flags.num_processes, flags.gradient_accumulation_steps
     drop_last = batching.drop_last or flags.dataloader_drop_last
     is_fixed = not (batching.has_limit or batching.tokens_per_step)
     has_no_step = is_fixed and drop_last and len(rows) < size * ranks  # a budget's order would refuse that
@@ -278,6 +292,8 @@ def _count_steps(
     run = OrderSettings(given, size, ranks, accumulation, seed, drop_last=drop_last, padding=padding)
     (plan := Plan(table_of(rows), run)).require_fit()
     steps, sizes = plan.steps, [len(own) / len(rows) for own, _ in plan.phases]
+    if flags.max_steps > 0 and steps:
+        flags.num_train_epochs = flags.max_steps / steps
     settings = {
         "epochs": flags.num_train_epochs,
         "steps_per_epoch": steps,
@@ -292,7 +308,11 @@ def _count_steps(
         ),
     }
     phases = {"phases": [_describe_phase(plan, at) for at in range(len(sizes))]} if len(sizes) > 1 else {}
-    return {"steps": math.ceil(flags.num_train_epochs * steps), "run": settings, **phases}
+    return {
+        "steps": flags.max_steps if flags.max_steps > 0 else math.ceil(flags.num_train_epochs * steps),
+        "run": settings,
+        **phases,
+    }
 
 
 def _describe_phase(plan: Plan, phase: int) -> page.Findings:
@@ -340,6 +360,15 @@ def _copies(copies: Copies) -> page.Findings:
     return copies._asdict() | {"example": copies.example and [place._asdict() for place in copies.example]}
 
 
+def _overlaps(train: Rows, evaluation: Rows) -> page.Findings | None:
+    """Count the evaluation documents of which a training document holds half, unless there are too many to index."""
+    if (against := Against([table_of(evaluation)])).tokens > MOST_TOKENS:
+        return None
+    found = train.overlaps(evaluation).to_pylist()
+    count = len({(entry["against_file"], entry["against_line"]) for entry in found})
+    return {"documents": count, "share": count / len(against.places), "examples": found[:5]}
+
+
 def _leak(leak: Leak) -> page.Findings:
     return _copies(Copies(leak.documents, leak.share, leak.example)) | {"refused": leak.is_refused}
 
@@ -370,6 +399,10 @@ def _warnings(rows: Rows, report: Report, found: page.Findings, data: DataArgume
         message = f"the tokens are also in training: {page.example(copies)}. Pass --deduplicate."
         message += " The trainers refuse so many." * copies["refused"]
         yield _warning("leaks", copies["share"], message)
+    if (near := found.get("overlaps")) and near["documents"] > found["leaks"]["documents"]:
+        places = "{against_file}, line {against_line} is in {file}, line {line}".format(**near["examples"][0])
+        message = f"the evaluation documents are in the training data by half or more. For example, {places}."
+        yield _warning("overlaps", near["share"], f"{message} Pass --decontaminate.")
 
 
 def _warning(kind: str, share: float, of_what: str) -> page.Findings:
@@ -385,7 +418,7 @@ def _refused(tables: list[Source]) -> Iterator[page.Findings]:
 
 def _dropped(table: Source, report: Report) -> Iterator[page.Findings]:
     """Yield a warning if many tokens are in no row, apart from duplicates and those that a mix does not draw."""
-    harmless = (NOT_DRAWN, DUPLICATES, HELD_OUT, OWN_WRAPPING)
+    harmless = (NOT_DRAWN, DUPLICATES, CONTAMINATED, HELD_OUT, OWN_WRAPPING)
     dropped = {reason: tokens for reason, tokens in report.dropped.items() if reason not in harmless}
     if (share := sum(dropped.values()) / max(report.tokens, 1)) > _MUCH_DROPPED:
         reason = max(dropped, key=dropped.__getitem__)

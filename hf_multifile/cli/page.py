@@ -153,6 +153,11 @@ def _copies(findings: dict[str, Findings]) -> Facts:
     if (found := findings.get("train", {}).get("duplicates")) and found["documents"]:
         amount = f"{_counted(found['documents'], 'document')}, with {_percent(found['share'])} of the tokens"
         yield "in training", f"{amount}; {example(found)}"
+    if (near := findings.get("eval", {}).get("overlaps")) and near["documents"]:
+        yield (
+            "overlaps",
+            f"{_counted(near['documents'], 'evaluation document')} of which a training document holds half",
+        )
     if (found := findings.get("eval", {}).get("leaks")) and found["documents"]:
         amount = f"{_counted(found['documents'], 'document')} also in training"
         amount += f", with {_percent(found['share'])} of the tokens"

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+ROW_BITS = 40  # a pick is the source's number shifted by so many bits, plus the row's
+ROW_MASK = (1 << ROW_BITS) - 1
 BLOCK = 1 << 17  # elements; no result depends on it
 
 

@@ -22,6 +22,7 @@ from hf_multifile.cache.index import Location, TokenIndex
 from hf_multifile.data.arrays import Recomputable, intersect, offsets, structured
 from hf_multifile.errors import DamagedPieceError, printable
 from hf_multifile.reading.records import require_filter_columns
+from hf_multifile.tokens.spelling import Spelling
 from hf_multifile.utils import digest
 
 DOCUMENT = np.dtype(
@@ -172,6 +173,10 @@ class Documents(Recomputable):
                 tokens = self._map(at)
             parts.append(tokens[low - starts[at] : high - starts[at]])
             low = starts[at + 1]
+
+    def spelling(self, column: int) -> Stored:
+        """Return the stored `Spelling` of the tokenizer of each document's first or second text."""
+        return self.store.text(digest("spelling", column), lambda: Spelling.of(self.corpus.tokenizers[column]).dumps())
 
     def require_sound(self, first: int, stop: int) -> None:
         """Check the tokens of some documents against their checksums. Delete a damaged piece, and raise."""

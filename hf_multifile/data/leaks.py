@@ -9,7 +9,7 @@ import numpy as np
 from hf_multifile.cache.index import Location
 from hf_multifile.data.arrays import intersect
 from hf_multifile.data.content import EQUAL, LEAKING, Content, content_of, copies_of, names_in, union
-from hf_multifile.data.duplicates import DUPLICATES, has_plain_text
+from hf_multifile.data.duplicates import has_plain_text
 from hf_multifile.data.mixing import MixTable
 from hf_multifile.data.ranges import Filter, Found
 from hf_multifile.data.selection import Usage, joined_by_name, layers, unselected
@@ -121,7 +121,7 @@ def refuse_shared_files(train: Table, evaluation: Table) -> None:
         for source in train.sources:
             corpus = source.documents.corpus
             trained = {(file.path, file.members) for file in corpus.listing.files}
-            is_whole = not corpus.take and not any(each.reason == DUPLICATES for each in source.filters)
+            is_whole = not corpus.take and not any(each.reason for each in source.filters)
             is_read_alike = corpus.reader.settings() == held.reader.settings() and not source.splits
             if is_whole and is_read_alike and trained - files.keys() and (shared := sorted(trained & files.keys())):
                 raise ValueError(

@@ -11,9 +11,11 @@ from hf_multifile.checks import checked, require, strict
 from hf_multifile.data.collators import MASKED_ROWS, PAIR_ROWS
 from hf_multifile.data.duplicates import deduplicate
 from hf_multifile.data.mixing import MixTable, Phase
+from hf_multifile.data.overlaps import decontaminate
 from hf_multifile.data.record_rows import ChatSource
 from hf_multifile.data.rows import Rows, served_table, table_of, tables_against, with_table
 from hf_multifile.data.selection import base_of, rows_in_base
+from hf_multifile.data.table import Table
 from hf_multifile.errors import printable
 
 
@@ -53,10 +55,19 @@ class Mix(Rows):
             weights = dict.fromkeys(table.part_names, 0) | {str(name): weight for name, weight in weights.items()}
         phases = [*table.phases, _phase(weights, total_tokens, table.part_names)]
         longer = MixTable(table.part_names, table.parts, phases, table.seed)
-        longer.against, longer.budget = table.against, table.budget
-        if table.against is not None and longer.used != table.used:  # a source that had no weight takes part now
-            return with_table(self, deduplicate(longer, table.against))
-        return with_table(self, longer)
+        longer.against, longer.benchmarks, longer.budget = table.against, table.benchmarks, table.budget
+        result: Table = longer
+        if longer.used != table.used:  # a source that had no weight takes part now
+            result = longer if table.against is None else deduplicate(longer, table.against)
+            result = decontaminate(result, list(table.benchmarks)) if table.benchmarks else result
+        return with_table(self, result)
+
+    @functools.wraps(Rows.decontaminate)
+    def decontaminate(self, against: Rows | Sequence[Rows]) -> "Mix":
+        table = decontaminate(table_of(self), others := tables_against(against))
+        assert isinstance(table, MixTable)
+        table.benchmarks = (*table.benchmarks, *others)
+        return with_table(self, table)
 
     def deduplicate(self, against: Rows | Sequence[Rows] | None = None) -> "Mix":
         """Return a mix whose sources share no document with each other, or with `against`. The earlier one keeps it."""

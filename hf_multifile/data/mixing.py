@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_multifile.data import arrays
-from hf_multifile.data.arrays import blocks, grouped, offsets
+from hf_multifile.data.arrays import ROW_BITS, ROW_MASK, blocks, grouped, offsets
 from hf_multifile.data.documents import require_one_vocabulary
 from hf_multifile.data.source import Source
-from hf_multifile.data.table import ROW_BITS, ROW_MASK, Table
+from hf_multifile.data.table import Table
 from hf_multifile.errors import printable
 from hf_multifile.tokens.encoder import sharing_engines
 from hf_multifile.utils import digest, permute, permute_passes
@@ -82,6 +82,7 @@ class MixTable(Table):
     """Stores, for each row, the part from which it is drawn and its row there. A part is any table."""
 
     against: list[Table] | None = None  # what the mix was deduplicated against, if it was deduplicated
+    benchmarks: tuple[Table, ...] = ()  # what it was decontaminated against
 
     def __init__(self, part_names: list[str], parts: list[Table], phases: list[Phase], seed: int | None) -> None:
         self.part_names, self.parts, self.phases, self.seed = part_names, parts, phases, seed
@@ -94,7 +95,7 @@ class MixTable(Table):
     def over(self, parts: list[Table], total_tokens: float | None) -> "MixTable":
         """Return a mix of other parts with the same names, shares, later phases, seed and budget."""
         table = MixTable(self.part_names, parts, [Phase(self.shares, total_tokens), *self.phases[1:]], self.seed)
-        table.against, table.budget = self.against, self.budget
+        table.against, table.benchmarks, table.budget = self.against, self.benchmarks, self.budget
         return table
 
     def with_parts(self, used: list[Table]) -> "MixTable":

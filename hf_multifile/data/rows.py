@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import datasets
 import numpy as np
+import pyarrow as pa
 import torch
 
 from hf_multifile.cache.index import Location
@@ -19,6 +20,7 @@ from hf_multifile.data.arrays import Recomputable
 from hf_multifile.data.collators import Item, Items
 from hf_multifile.data.counting import report_of
 from hf_multifile.data.duplicates import deduplicate
+from hf_multifile.data.overlaps import decontaminate, overlaps
 from hf_multifile.data.report import Report
 from hf_multifile.data.selection import Indices, as_source, unselected
 from hf_multifile.data.source import Source
@@ -182,6 +184,18 @@ class Rows(Recomputable, Advising, torch.utils.data.Dataset):
         afterwards. In a mix it acts across the sources, and the earlier source keeps the document.
         """
         return with_table(self, deduplicate(self._row_table, tables_against(against)))
+
+    def overlaps(self, against: "Rows | Sequence[Rows]") -> pa.Table:
+        """List each document that holds at least half of a document of `against`, which may be of any kind.
+
+        Only letters and digits count, in any case. A match is a run of 50, or a whole text of 20 to 50. The columns are
+        `file`, `line`, `against_file`, `against_line`, `share`, and the `text` of the passage.
+        """
+        return overlaps(self._row_table, tables_against(against))
+
+    def decontaminate(self: T, against: "Rows | Sequence[Rows]") -> T:
+        """Return a dataset without the documents that `overlaps` finds. Over 8,192 tokens, only the passage goes."""
+        return with_table(self, decontaminate(self._row_table, tables_against(against)))
 
     def select(self: T, indices: Iterable[int]) -> T:
         """Return a dataset of these rows, in this order. It is of this class, and has this dataset's attributes."""

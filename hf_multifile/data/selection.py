@@ -8,12 +8,12 @@ import numpy as np
 
 from hf_multifile.cache.arrays import Stored
 from hf_multifile.checks import WrongType
-from hf_multifile.data.arrays import Recomputable, among, blocks, numbers_in, offsets
+from hf_multifile.data.arrays import ROW_BITS, Recomputable, among, blocks, numbers_in, offsets
 from hf_multifile.data.cutting import Cut, lengths_of
 from hf_multifile.data.mixing import MixTable, unweighted
 from hf_multifile.data.ranges import Filter, Found, Split, as_ranges
 from hf_multifile.data.source import Source
-from hf_multifile.data.table import ROW_BITS, Joined, Table
+from hf_multifile.data.table import Joined, Table
 from hf_multifile.utils import digest, permute
 
 

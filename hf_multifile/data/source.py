@@ -118,6 +118,8 @@ class Source(Table):
         plan = self.given.plan(self) if self.given else self.stored_plan(lambda: self.cut(self.kept_spans()))
         if not (len(plan.arrays["rows"]) or self.given or self.may_be_empty):
             if self.filters and not any(map(len, self.spans())):
+                if self.calls.endswith(".decontaminate()"):
+                    raise ValueError("No document is left after decontaminate: each holds half of one in against.")
                 cause = "each is in against, or in an earlier source"
                 if any(each.reason == "duplicates" for each in self.filters):
                     raise ValueError(f"No document is left after deduplicate: {cause}.")

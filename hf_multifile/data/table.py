@@ -13,16 +13,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hf_multifile.cache.corpus import Corpus
-from hf_multifile.data.arrays import Recomputable, blocks, grouped, joined, numbers_in, offsets
+from hf_multifile.data.arrays import ROW_BITS, ROW_MASK, Recomputable, blocks, grouped, joined, numbers_in, offsets
 from hf_multifile.data.collators import Columns, Items, RowKind
 from hf_multifile.data.lines import Portion
 from hf_multifile.utils import digest
 
 if TYPE_CHECKING:
     from hf_multifile.data.source import Source
-
-ROW_BITS = 40  # a pick is the source's number shifted by so many bits, plus the row's
-ROW_MASK = (1 << ROW_BITS) - 1
 
 
 class Table(Recomputable):

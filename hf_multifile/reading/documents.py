@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hf_multifile.checks import strict
-from hf_multifile.errors import bad_file
+from hf_multifile.errors import BadRecordError, bad_file
 from hf_multifile.options import Exclude, FormatName, OnBad, Reader, ReadOptions, SampleBy, describes, options_from
 from hf_multifile.reading import slices
 from hf_multifile.reading.files import File, member_name
@@ -78,7 +78,10 @@ def _read_texts(listing: CorpusFiles, reader: PartReader) -> Iterator[str]:
                 reporter.bad_record(name, found.line + line, cause, remedy)
             filter_columns |= records.filter_columns
             kept, filtered = kept + len(records.lines), filtered + records.filtered
-            yield from records.columns[0]
+            for line, text in zip(records.lines, records.columns[0], strict=True):
+                if not isinstance(text, str):
+                    raise BadRecordError(name, found.line + line, "it holds ids, not text", "Give it to a dataset.")
+                yield text
     reporter.warn_of_left_out(left_out)
     if kept or filtered:
         require_filter_columns(options.filters, filter_columns)

@@ -100,7 +100,7 @@ def gather_into_parts(numbered: NumberedRecords, columns: Sequence[str], base: i
         if size >= slices.PART_BYTES:
             yield Part("", partial(_identity, records), size, base)
             records, size, base = Records([[] for _ in columns]), 0, line - 1
-        length = 0 if isinstance(record, Problem) else sum(len(value) for value in record if isinstance(value, str))
+        length = 0 if isinstance(record, Problem) else sum(map(_size_of, record))
         if length > slices.MAX_RECORD_BYTES:
             record, length = TOO_LONG, 0
         records.add(line - base, record, columns)
@@ -113,7 +113,7 @@ def with_key(part: Part) -> Part:
     if part.key:
         return part
     records = part.parse()
-    content = orjson.dumps([records.columns, records.lines.tolist()])
+    content = orjson.dumps([records.columns, records.lines.tolist()], option=orjson.OPT_SERIALIZE_NUMPY)
     filtering = (records.filtered, sorted(records.filter_columns)) if records.filtered or records.filter_columns else ()
     key = digest("records", records.bad, records.first_bad, records.blank, *filtering, data=content)
     return part._replace(key=key, parse=partial(_identity, records))
@@ -128,6 +128,13 @@ def _parse_and_reject(parse: Callable[[], Records], line: int) -> Records:
     records = parse()
     records.reject(line, TOO_LONG)
     return records
+
+
+def _size_of(value: Any) -> int:
+    """Return the characters of a text, or about those of one that is given as ids."""
+    return (
+        len(value) if isinstance(value, str) else 4 * len(value) if getattr(value, "ndim", type(value) is list) else 0
+    )
 
 
 def _identity(records: Records) -> Records:

@@ -1,28 +1,20 @@
 """Reads the parts of a file: opens it, unpacks its codec and archive, and hands it to its format."""
 
-import contextlib
-import functools
-import inspect
-import sys
 import tarfile
 import threading
-import types
-import uuid
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
 from hf_multifile.checks import require
 from hf_multifile.errors import BadFileError, BadRecordError, bad_file, damaged, fault_behind, printable
 from hf_multifile.filters import parse_template
 from hf_multifile.options import ReadOptions
-from hf_multifile.reading import compression, csv, files, json, pairing, parquet, records, slices, text
+from hf_multifile.reading import compression, csv, files, json, own, pairing, parquet, records, slices, text
 from hf_multifile.reading.files import ARCHIVES, File, format_and_codec, member_name
-from hf_multifile.reading.parts import NumberedRecords, OpenedFile, Part, Parts, as_utf8, gather_into_parts
+from hf_multifile.reading.parts import OpenedFile, Part, Parts, as_utf8, gather_into_parts
 from hf_multifile.reading.records import ColumnSet, Note, TemplateColumnSet
 from hf_multifile.reading.remote import Stores, open_each, open_file
-from hf_multifile.utils import digest
 
 FORMATS: dict[str, Callable[[OpenedFile], Parts]] = {
     "text": text.document_parts,
@@ -62,7 +54,7 @@ class PartReader:
         self.options = options
         self.shape = _with_template_and_filters(shape, options)
         self._exclusion = files.Exclusion(options.exclude)
-        self._reader_key = options.reader and _key_of_reader(options.reader, options.reader_version)
+        self._reader_key = options.reader and own.key_of_reader(options.reader, options.reader_version)
 
     def read_files(
         self,
@@ -263,7 +255,7 @@ class PartReader:
         options, kind = self.options, self.format_of(file.name)
         if options.reader:
             columns = file.columns or records.PAIR_COLUMNS
-            return gather_into_parts(_call_reader(options.reader, file, columns), columns)
+            return gather_into_parts(own.call_reader(options.reader, file, columns), columns)
         if kind == "text" and file.columns and isinstance(file.columns[0], ColumnSet):
             if not file.stream.peek(1):
                 return gather_into_parts(iter(()), file.columns)
@@ -297,42 +289,6 @@ def _with_template_and_filters(shape: RecordShape, options: ReadOptions) -> Reco
     if options.filters:
         column_set = column_set.with_filters(options.filters)
     return shape._replace(columns=[column_set, *shape.columns[1:]])
-
-
-def _call_reader(reader: Callable[..., Iterable[Any]], file: OpenedFile, columns: Sequence[Any]) -> NumberedRecords:
-    """Yield the records that the user's `reader=` finds in a file."""
-    number = 0
-    try:
-        for number, parsed in enumerate(reader(file.stream, file.name), 1):
-            yield number, records.pick(parsed, columns)
-    except Exception as error:
-        cause = f"the reader raised {error!r}"
-        raise BadRecordError(file.name, number + 1, cause, "Fix the file or the reader.") from error
-
-
-def _key_of_reader(reader: Callable[..., Any], version: Any) -> tuple:
-    """Return the reader's import path, its version and a hash of its module, for the keys of memos.
-
-    A lambda, a closure, an object and a function of the main script get a random key instead. The files are then read
-    on every run, but not tokenized again.
-    """
-    module, name = sys.modules.get(getattr(reader, "__module__", "")), getattr(reader, "__qualname__", "")
-    named = functools.reduce(lambda owner, key: getattr(owner, key, None), name.split("."), module)
-    if module and named is reader and module.__name__ not in ("__main__", "__mp_main__"):
-        with contextlib.suppress(OSError, AttributeError, TypeError):
-            source = Path(inspect.getfile(module)).read_bytes()
-            # The file may have been edited since it was imported, so the code that will run counts too.
-            return f"{module.__name__}.{name}", version, digest(_running_code(reader.__code__), data=source)
-    return uuid.uuid4().hex, version
-
-
-def _running_code(code: types.CodeType) -> list[Any]:
-    inner = (_running_code(each) if isinstance(each, types.CodeType) else each for each in code.co_consts)
-    return [
-        code.co_code,
-        code.co_names,
-        *(sorted(map(repr, each)) if type(each) is frozenset else each for each in inner),
-    ]
 
 
 def _name_damage(items: Iterator[Any], name: str, kinds: tuple[type[Exception], ...] = _DAMAGE) -> Iterator[Any]:

@@ -1,5 +1,6 @@
 """Picks the wanted columns of records, checks their text, and counts and reports the records that are left out."""
 
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -7,6 +8,8 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from hf_multifile.errors import SKIP_REMEDY, BadRecordError, bad_file, printable
 from hf_multifile.filters import Filters, Incomparable, is_null, passes
@@ -62,7 +65,7 @@ class _FilteredRecord(list):
 class Records:
     """Holds the usable records of one part, as one list of texts for each column, and counts the others."""
 
-    columns: list[list[str]]
+    columns: list[list[Any]]  # a text may be given as an array of its ids
     lines: array = field(default_factory=lambda: array("I"))  # 1-based, from the part's start
     bad: int = 0
     first_bad: tuple[int, str, str] | None = None  # line, cause, remedy; if `bad` is 0, the whole file is bad
@@ -79,6 +82,9 @@ class Records:
                 return
         if isinstance(record, Problem):
             self.reject(line, record)
+        elif len(record) == len(names) == 1 and (ids := as_ids(record[0])) is not None:
+            self.lines.extend([line] * bool(len(ids)))
+            self.columns[0] += [ids] * bool(len(ids))
         elif problem := _find_problem(record, names):
             self.reject(line, problem)
         elif any(not value or value.isspace() for value in record):
@@ -105,7 +111,7 @@ def pick(parsed: Any, names: Sequence[Any]) -> Record:
     """Return the wanted columns of a str, a dict, a tuple in column order, or a list if they go by position."""
     if isinstance(names[0], ColumnSet):
         return names[0].pick(parsed)
-    if isinstance(parsed, str):
+    if isinstance(parsed, str | np.ndarray):
         return (parsed,)
     if not isinstance(parsed, Mapping):
         if isinstance(parsed, list | tuple) and (places := positions(names)):
@@ -123,6 +129,16 @@ def pick(parsed: Any, names: Sequence[Any]) -> Record:
             value = value[key]
         values.append(value)
     return values
+
+
+def as_ids(value: Any) -> np.ndarray | None:
+    """Return a list or an array of integers as an array, and None for any other value."""
+    if isinstance(value, np.ndarray):
+        return np.array(value, np.int64) if value.ndim == 1 and value.dtype.kind in "iu" else None
+    if type(value) is list and all(kind is int or issubclass(kind, np.integer) for kind in {*map(type, value)}):
+        with contextlib.suppress(OverflowError):
+            return np.frombuffer(array("q", value), np.int64)
+    return None
 
 
 def positions(columns: Sequence[Any]) -> list[int] | None:
@@ -201,7 +217,8 @@ def _find_problem(values: Sequence[Any], names: Sequence[str]) -> Problem | None
             return Problem(f'"{name}" is null')
         if not isinstance(value, str):
             remedy = f"{_CHAT_REMEDY} {SKIP_REMEDY}" if (name,) in CHAT_COLUMNS else SKIP_REMEDY
-            return Problem(f'"{name}" is {type(value).__name__} {_short_repr(value)}, not text', remedy)
+            wanted = "text or ids" if len(names) == 1 and isinstance(value, list) else "text"
+            return Problem(f'"{name}" is {type(value).__name__} {_short_repr(value)}, not {wanted}', remedy)
         if (at := first_undecodable(value)) is not None:
             return UNDECODABLE if "\udc80" <= value[at] <= "\udcff" else Problem("the text holds a lone surrogate")
     return None
@@ -274,7 +291,7 @@ class ColumnSet:
             names = [name for name in tested if find_column(parsed, name)]
             values: Any = pick(parsed, names) if names else []
             return self._apply_filters(dict(zip(names, values, strict=True)), problem, are_cells=False)
-        if isinstance(parsed, list) and len(self._first_required) == 1:
+        if isinstance(parsed, list | np.ndarray) and len(self._first_required) == 1:
             return self.combine(self._first_required, [parsed])
         if isinstance(parsed, list | tuple):
             return self.combine(self._first_required, pick(parsed, list(self._first_required.values())))

@@ -13,9 +13,10 @@ import torch
 from accelerate.utils import gather_object
 from transformers.trainer_pt_utils import LabelSmoother
 
+from hf_multifile.data.arrays import ROW_BITS
 from hf_multifile.data.report import as_utf8
 from hf_multifile.data.rows import Rows, decode, is_customized, table_of
-from hf_multifile.data.table import ROW_BITS, Table
+from hf_multifile.data.table import Table
 
 # For `loss_by_source`, a training batch holds each row's source, and each label's row. The model gets neither.
 SOURCES, LABEL_ROWS = "sources_of_rows", "rows_of_labels"

@@ -32,8 +32,8 @@ from hf_multifile.data.stream import RowStream
 from hf_multifile.data.table import Table
 from hf_multifile.data.text_rows import TextSource
 from hf_multifile.errors import printable
+from hf_multifile.history.format import Reference, Stage
 from hf_multifile.training.facts import STATE_VERSION, Checkpoint, size_of_files
-from hf_multifile.training.history import Reference, Stage
 from hf_multifile.training.order import Facts, fixed_size_facts
 from hf_multifile.training.run import Run
 from hf_multifile.training.settings import differences

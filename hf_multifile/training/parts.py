@@ -9,17 +9,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_multifile.cache.arrays import Stored
+from hf_multifile.cache.corpus import Corpus
 from hf_multifile.cache.index import Location
+from hf_multifile.cache.tokenize import PieceBuilder
+from hf_multifile.chat.template import ChatTemplate
 from hf_multifile.data.arrays import blocks, count_up
-from hf_multifile.data.collators import KINDS
+from hf_multifile.data.collators import KINDS, MASKED_ROWS
 from hf_multifile.data.content import Content, named
+from hf_multifile.data.documents import Conversations, Pairs, Texts
 from hf_multifile.data.hashes import hashed
+from hf_multifile.data.record_rows import ChatSource, PairSource
 from hf_multifile.data.source import Source
-from hf_multifile.reading.files import member_name
-from hf_multifile.training.history import History, Reference
+from hf_multifile.data.text_rows import TextSource
+from hf_multifile.history.format import Part, Reference
+from hf_multifile.options import CacheOptions, ChatOptions, PairOptions, ReadOptions, RowOptions
+from hf_multifile.reading.files import File, member_name
+from hf_multifile.reading.glob import CorpusFiles
+from hf_multifile.reading.reader import PartReader, RecordShape
+from hf_multifile.tokens.tokenizer import Specials
+from hf_multifile.training.history import History
 from hf_multifile.utils import digest
-
-Part = dict[str, Any]
 
 
 def describe(history: History, source: Source, name: str | None, is_whole: bool) -> str:
@@ -43,6 +52,8 @@ def describe(history: History, source: Source, name: str | None, is_whole: bool)
         }
         part |= {each: history.refer(stored, each, store) for each, stored in arrays.items()}
         part["tokens"] = history.refer(store.text(digest("tokens", places), tokens), "text", store)
+        columns = range(len(documents.corpus.tokenizers))  # a pickled copy has none
+        part["spellings"] = [history.refer(documents.spelling(column), "text", store) for column in columns]
     history.parts[key] = part
     return key
 
@@ -73,6 +84,28 @@ def recalled(history: History, part: Part, live: list[Source], as_it_was: bool =
     plan = _RecalledPlan(history, part["spans"], part["rows"])
     shape = {"row_kind": KINDS[part["kind"]], "limits": tuple(part["limits"])}
     return alike[0].changed(documents=documents, given=plan, filters=(), **shape)
+
+
+def reopened(history: History, part: Part, tokenizers: list[Any], cache: str | None) -> Source:
+    """Return a source with the rows of a part, for someone who has only its tokenizers and the token cache."""
+    described, are = history.value(part["tokens"]), part["documents are"]
+    reading = ReadOptions(file_format=described["format"])
+    listing, tokenizers = CorpusFiles([File("", "")], None, []), tokenizers[: 1 + (are == "Pairs")]
+    options = CacheOptions(token_cache_dir=cache)
+    corpus = Corpus(listing, tokenizers, PartReader(reading, RecordShape(["text"])), options, PieceBuilder)
+    corpus.specials = [Specials.of(tokenizer, at == 1) for at, tokenizer in enumerate(tokenizers)]
+    corpus, kind, limits = corpus.as_it_was(described), KINDS[part["kind"]], tuple(part["limits"])
+    source: Source
+    if are == "Pairs":
+        source = PairSource(Pairs(corpus, None), kind, limits, PairOptions())
+    elif are == "Texts":
+        source = TextSource(Texts(corpus, kind == MASKED_ROWS, add_eos=True), kind, limits, RowOptions())
+    else:
+        template = ChatTemplate(tokenizers[0], None, None)
+        source = ChatSource(Conversations(corpus, None), kind, limits[0], ChatOptions(), template)
+    source.documents.store = history.store
+    source.documents.recall(history.array(part["documents"]), described["specials"])
+    return source.changed(given=_RecalledPlan(history, part["spans"], part["rows"]))
 
 
 class _RecalledPlan(NamedTuple):

@@ -8,10 +8,10 @@ from hf_multifile.data.rest import count_unseen
 from hf_multifile.data.rows import Rows, is_customized, table_of, with_table
 from hf_multifile.data.table import Joined
 from hf_multifile.errors import printable
+from hf_multifile.history.format import FOLDER, Stage
 from hf_multifile.training import migrate, parts
 from hf_multifile.training.checks import rows_of
 from hf_multifile.training.facts import OTHER_ROWS, Checkpoint, has_same_rows, refuse, size_of_files
-from hf_multifile.training.history import FOLDER, Stage
 from hf_multifile.training.order import Facts
 from hf_multifile.training.run import Run
 from hf_multifile.training.settings import changed_files, changed_settings, differences, settings_of

@@ -13,16 +13,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hf_multifile.cache.arrays import Store, Stored
-from hf_multifile.data.arrays import blocks, grouped, numbers_in
+from hf_multifile.data.arrays import ROW_BITS, ROW_MASK, blocks, grouped, numbers_in
 from hf_multifile.data.content import Content, union
 from hf_multifile.data.rest import rest_of
 from hf_multifile.data.source import Source
 from hf_multifile.data.stream import RowStream
-from hf_multifile.data.table import ROW_BITS, ROW_MASK, Picked, Table
+from hf_multifile.data.table import Picked, Table
+from hf_multifile.history.format import Stage
 from hf_multifile.training import parts
-from hf_multifile.training.history import History, Stage
+from hf_multifile.training.history import History
 from hf_multifile.training.order import UNKNOWN_STEPS, Facts, OrderSettings, cuts_of_step, divide
 from hf_multifile.training.planning import lengths_of_picks, order_of, table_for
+from hf_multifile.training.settings import flat
 from hf_multifile.utils import digest
 
 _PICKS_AT_ONCE = 1 << 20  # a stage holds several epochs only while it stays below this
@@ -159,6 +161,8 @@ class Run:
         if self.is_sampling:
             self.is_sampling = False
             self.note_start(0)
+            for start in self.history.log:
+                start["parts"] = start["parts"] or list(self.own_parts)
             if self.stages:
                 self.add_rest()
 
@@ -172,6 +176,16 @@ class Run:
         ]
         if len(rows) == 2 and rows[0] == rows[1]:
             history.starts[-1]["step"] = history.starts.pop(-2)["step"]
+
+    def log_start(self, step: int, settings: dict[str, str]) -> None:
+        """Record the files and all settings with which the run goes on from a step, unless nothing differs."""
+        log = self.history.log
+        start = {
+            "parts": [] if self.is_sampling else list(self.own_parts),
+            "settings": flat(self.history.settings) | settings,
+        }
+        if not log or log[-1] | start != log[-1]:
+            log.append({"step": step} | start)
 
     def add_epochs(self, number: int | None = None, first_phase: int = 0, draws_on: bool = True) -> None:
         """Add the next whole epochs, or one with this number. If that has begun, add only its later phases.

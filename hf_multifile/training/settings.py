@@ -10,6 +10,8 @@ from hf_multifile.data.selection import Selection, base_of
 from hf_multifile.data.source import Source
 from hf_multifile.data.table import Table
 from hf_multifile.errors import printable
+from hf_multifile.history.changes import DECIDE_RECORDS
+from hf_multifile.training.batching import Batching
 from hf_multifile.training.order import Facts
 
 _WORDS = {  # for the facts whose names are not those of options
@@ -26,7 +28,13 @@ _WORDS = {  # for the facts whose names are not those of options
 }
 _HASH = re.compile("[0-9a-f]{32}")  # such a value would tell the user nothing
 _UNSAID = ("storage_options", "reader", "chat_template", "template_kwargs")  # these may hold a credential, or text
-_DECIDE_RECORDS = ("filters", "text_column", "text_template", "columns", "field", "sample_by", "take_tokens")
+_TRAINING = (
+    *("num_train_epochs", "max_steps", "seed", "data_seed"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps"),
+    *("learning_rate", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps", "warmup_ratio", "max_grad_norm"),
+    *("optim", "optim_args", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "bf16", "fp16"),
+    *("label_smoothing_factor", "neftune_noise_alpha", "dataloader_drop_last"),
+)
 
 
 def settings_of(table: Table) -> Facts:
@@ -40,6 +48,21 @@ def settings_of(table: Table) -> Facts:
         free |= {"seed of the mix": mix.seed} | {f"phase {at}": str(each) for at, each in enumerate(mix.phases, 1)}
     sources = {str(name or ""): _of_source(source) for name, source in zip(table.names, table.sources, strict=True)}
     return {"fixed": fixed | {"split": " and ".join(splits) or None}, "free": free, "sources": sources}
+
+
+def flat(settings: Facts) -> dict[str, str]:
+    """Return what `settings_of` gives by single names, such as "web.filters" for a source of a mix."""
+    groups = {"": settings} | {f"{name}." if name else ".": own for name, own in settings.get("sources", {}).items()}
+    every = ((prefix, own.get("fixed", {}) | own.get("free", {})) for prefix, own in groups.items())
+    return {f"{prefix}{name}".lstrip("."): str(value) for prefix, own in every for name, value in own.items()}
+
+
+def training_settings(args: Any, batching: Any, collator: Any) -> dict[str, str]:
+    """Return the settings that decide a run's weights, apart from its data and its model. None holds a credential."""
+    values = {name: getattr(args, name) for name in _TRAINING if hasattr(args, name)} | vars(batching or Batching())
+    values |= {"mlm_probability": getattr(collator, "mlm_probability", None)}
+    values |= {"whole_word_mask": getattr(collator, "continues_word", None) is not None}
+    return {name: str(getattr(value, "__name__", getattr(value, "value", value))) for name, value in values.items()}
 
 
 def differences(stored: Facts, facts: Facts, where: str = "") -> list[str]:
@@ -65,7 +88,7 @@ def changed_settings(old: Facts, new: Facts, which: str) -> list[str]:
 def changed_files(old: dict[str, int], new: dict[str, int], settings: list[str]) -> str:
     """Say which files were added, removed or changed, given their checksums and the `settings` that differ."""
     were, are = set(old.values()), set(new.values())  # a file that has only another name is no change
-    is_read_alike = not any(name in each for name in _DECIDE_RECORDS for each in settings)
+    is_read_alike = not any(name in each for name in DECIDE_RECORDS for each in settings)
     lists = {
         "Added": [name for name in new if name not in old and new[name] not in were],
         "Removed": [name for name in old if name not in new and old[name] not in are],
@@ -85,7 +108,7 @@ def _of_source(source: Source) -> Facts:
     groups = [source.options, *([corpus.reader.options] if corpus.reader else [])]
     free = {field.name: getattr(group, field.name) for group in groups for field in dataclasses.fields(group)}
     free |= {source.limit_name: "/".join(map(str, source.limits)), "take_tokens": corpus.take and corpus.take[:2]}
-    free["deduplication"] = ".deduplicate()" in source.calls
+    free |= {"deduplicate": ".deduplicate()" in source.calls, "decontaminate": ".decontaminate()" in source.calls}
     fixed = {
         "set of special tokens": str(source.documents.specials[:2]),
         "chat template, train_on or source_prefix": corpus.builder_key,

@@ -7,14 +7,14 @@ import numpy as np
 
 from hf_multifile.cache.index import Location
 from hf_multifile.checks import require
-from hf_multifile.data.arrays import among, blocks, grouped, numbers_in
+from hf_multifile.data.arrays import ROW_BITS, ROW_MASK, among, blocks, grouped, numbers_in
 from hf_multifile.data.rows import Rows
-from hf_multifile.data.table import ROW_BITS, ROW_MASK, Picked
+from hf_multifile.data.table import Picked
 from hf_multifile.errors import printable
+from hf_multifile.history.format import SHARED_FOLDER
 from hf_multifile.training import parts, resume
 from hf_multifile.training.checkpoints import last_checkpoint
 from hf_multifile.training.facts import Checkpoint
-from hf_multifile.training.history import SHARED_FOLDER
 from hf_multifile.training.run import Run
 
 

@@ -20,7 +20,7 @@ from hf_multifile.checks import checked, require
 from hf_multifile.compat import generation_options, overriding, without_unused_columns
 from hf_multifile.data.collators import Collator, MaskingCollator, PackedCollator, innermost, padding_of
 from hf_multifile.data.mix import Mix
-from hf_multifile.data.models import CAUSAL, kinds_of
+from hf_multifile.data.models import CAUSAL, bare, kinds_of
 from hf_multifile.data.rows import Rows, table_of, with_table
 from hf_multifile.data.stream import RowStream
 from hf_multifile.training import resume, tracing
@@ -28,7 +28,7 @@ from hf_multifile.training.accumulation import MemoryLimit, run_step
 from hf_multifile.training.answers import generate_answers, holds_its_answers
 from hf_multifile.training.batching import Batching
 from hf_multifile.training.callback import ExactStepsCallback
-from hf_multifile.training.card import as_the_card_expects
+from hf_multifile.training.card import add_training_data, as_the_card_expects
 from hf_multifile.training.checkpoints import STATE_KEY, begin_save, checkpoint_to_resume
 from hf_multifile.training.checks import (
     check_model,
@@ -57,6 +57,7 @@ from hf_multifile.training.planning import table_for
 from hf_multifile.training.resume import Change, OnChangedData
 from hf_multifile.training.run import Run
 from hf_multifile.training.saving import save_tokenizers, set_up_for_inference, stop_ids
+from hf_multifile.training.settings import training_settings
 from hf_multifile.training.weighting import Weighting
 
 _Base: Any = Trainer if TYPE_CHECKING else object
@@ -101,6 +102,7 @@ class MultiFileTrainerMixin(_Base):
                 given["args"].max_steps = UNKNOWN_STEPS
         super().__init__(*args, **kwargs)
         self.batching = None if batching == Batching() else batching
+        self.noted_settings: dict[str, str] = {}
         self._picks_collator = given.get("data_collator") is None
         self._held_batches: list[Any] = []  # of the step, until its last has come
         self._memory: MemoryLimit | None = None
@@ -167,7 +169,7 @@ class MultiFileTrainerMixin(_Base):
 
     def _save_history_at_end(self, run: Run) -> None:
         """Also give it to the checkpoint of a finished run that lacks one, since its resume saves no new checkpoint."""
-        run.history.save(Path(self.args.output_dir))
+        run.history.save(self.state.global_step, Path(self.args.output_dir))
         checkpoint = self._checkpoint
         is_finished = checkpoint and checkpoint.step == checkpoint.total == self.state.global_step
         if checkpoint and is_finished and run.keeps_all and not (self._change or checkpoint.facts.get("keeps_all")):
@@ -179,7 +181,10 @@ class MultiFileTrainerMixin(_Base):
         """Link the history into a checkpoint, and return the state's facts, which now name it."""
         facts = self.state.stateful_callbacks.setdefault(STATE_KEY, {"version": STATE_VERSION})
         facts |= resume.facts_of(run, self.state.global_step)
-        facts |= {"history": run.history.save(output_dir, checkpoint), "keeps_all": run.keeps_all}
+        facts |= {
+            "history": run.history.save(self.state.global_step, output_dir, checkpoint),
+            "keeps_all": run.keeps_all,
+        }
         return facts
 
     def set_initial_training_values(self, args: Any, *others: Any, **kwargs: Any) -> Any:
@@ -209,6 +214,8 @@ class MultiFileTrainerMixin(_Base):
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         with as_the_card_expects(self.args, self.state):
             super().create_model_card(*args, **kwargs)
+        if self.is_world_process_zero():
+            add_training_data(Path(self.args.output_dir))
 
     def hyperparameter_search(
         self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
@@ -283,6 +290,11 @@ class MultiFileTrainerMixin(_Base):
         loader.total_batch_size = settings.batch_size * args.world_size  # as accelerate's loaders have it
         return loader
 
+    def training_settings(self) -> dict[str, str]:
+        """Return the settings that go into the run's history beside those of the data, with any in `noted_settings`."""
+        model = {"model_name_or_path": str(getattr(bare(self.model), "name_or_path", ""))}
+        return training_settings(self.args, self.batching, innermost(self.data_collator)) | model | self.noted_settings
+
     def _begin_run(self, settings: OrderSettings) -> Run:
         """Return the run of this `train()`. It begins anew if `auto_find_batch_size` has changed the settings."""
         args = self.args
@@ -290,6 +302,7 @@ class MultiFileTrainerMixin(_Base):
             return self._run
         run = Run(self.train_dataset, settings, keeps_all=self.on_changed_data != "never")
         self._change = resume.begin(run, self._checkpoint, self.on_changed_data, args.ignore_data_skip)
+        run.log_start(self._checkpoint.step if self._checkpoint else 0, self.training_settings())
         self.eval_dataset, lost = resume.held_out_so_far(run, self.eval_dataset)
         if lost:
             cause = f"{lost:,} tokens of the test side were not held out at every start, and may have been trained on"

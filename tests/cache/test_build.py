@@ -200,7 +200,7 @@ def test_the_processes_end_with_the_work_although_nobody_asks_the_stream(tok, pr
     processes(in_workers.make_pieces_slowly)
     stream = iter(MultiFileDataset(WRITERS["a.jsonl"](), tok, 8, num_proc=2).stream(2))
     next(stream)
-    assert len(workers_of(psutil.Process())) == 2
+    wait_until(lambda: len(workers_of(psutil.Process())) == 2)  # those of the first sample have ended
     wait_until(lambda: not any(thread.name == "hf_multifile" for thread in threading.enumerate()))
     assert workers_of(psutil.Process()) == []
     assert len(list(itertools.islice(stream, 999))) == 999

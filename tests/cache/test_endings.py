@@ -184,7 +184,8 @@ def test_busy_workers_end_with_their_parent(ending, cache):
             write("../go on", "")
         output, errors = child.communicate(timeout=30)  # the pipes end when the last process that holds them does
     assert (output, child.returncode == 0) == ("started\n", ending.startswith("stream"))
-    assert len(pieces(cache)) == 8 and list(Path("temporary").glob("hf_multifile*")) == []
+    assert len(pieces(cache)) == 8 + 2 * ending.startswith("stream")  # whose first sample has two
+    assert list(Path("temporary").glob("hf_multifile*")) == []
     if ending != "kill":
         assert list(cache.rglob("*.tmp")) == []
         assert errors.count("Traceback") == (ending == "Ctrl-C") and "Warning" not in errors

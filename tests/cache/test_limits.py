@@ -68,8 +68,8 @@ with pq.ParquetWriter("long.parquet", schema) as writer:
 shared = pa.DictionaryArray.from_arrays([0] * 256, ["5 " * 2_000_000])
 pq.write_table(pa.table({"text": shared}), "shared.parquet", compression="zstd", store_schema=False)
 
-texts = PieceBuilder._texts
-PieceBuilder._texts = lambda *args: [text[:9] for text in texts(*args)]  # only reading is under test
+texts = PieceBuilder.texts
+PieceBuilder.texts = lambda *args: [text[:9] for text in texts(*args)]  # only reading is under test
 before = megabytes("VmRSS")
 open("/proc/self/clear_refs", "w").write("5")
 for name, documents in ("long.parquet", 300), ("shared.parquet", 256):

@@ -65,7 +65,7 @@ def test_errors_are_one_message(run):
         "hf-multifile: Row 99 is out of range for a dataset of 51 rows.\n"
     )
     write("a.jsonl", '{"text": null}')
-    expected = 'hf-multifile: a.jsonl, line 1: "text" is null. Fix the record, or pass on_bad_record="skip".\n'
+    expected = 'hf-multifile: a.jsonl, line 1: "text" is null. Fix the record, or pass --on_bad_record skip.\n'
     assert run(f"prepare {DATA}", 1).endswith(expected)
 
 

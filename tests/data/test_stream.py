@@ -1,4 +1,5 @@
 import errno
+import functools
 import gzip
 import itertools
 import os
@@ -8,12 +9,15 @@ import subprocess
 import sys
 import threading
 
+import in_workers
 import pytest
 import torch
 from helpers import SlowTokenizer, documents, jsonl, number_tokenizer, pieces, rows, text, write
 from launch import ENVIRONMENT
 
 from hf_multifile import BadRecordError, MultiFileDataset
+from hf_multifile.reading import slices
+from hf_multifile.tokens import encoder
 
 DOCUMENTS = documents(400)
 
@@ -88,9 +92,10 @@ def test_it_yields_before_tokenizing_ends(cache):
 @pytest.mark.parametrize("context", ["fork", pytest.param("forkserver", marks=pytest.mark.slow)])
 def test_workers_share_a_pass(context, tok):
     dataset = MultiFileDataset("c", tok, 16)
-    loader = torch.utils.data.DataLoader(dataset.stream(8), None, num_workers=2, multiprocessing_context=context)
-    if context == "forkserver":  # its workers get a pickle, and do not inherit the tiny pieces
-        dataset.prepare()
+    # The workers of a fork server get a pickle, and would not inherit the size of parts, which decides the samples.
+    start = functools.partial(in_workers.use_parts, slices.PART_BYTES, encoder.SEGMENT_CHARS)
+    options = {"num_workers": 2, "multiprocessing_context": context, "worker_init_fn": start}
+    loader = torch.utils.data.DataLoader(dataset.stream(8), None, **options)
     assert head(loader, 600) == head(MultiFileDataset("c", tok, 16).stream(8), 600)
 
 
@@ -148,6 +153,8 @@ slices.PART_BYTES = 90_000
 in_workers.use_processes(lambda: setattr(os, "fsync", lambda file: time.sleep(0.2)))
 stream = iter(MultiFileDataset("big.jsonl", number_tokenizer(), 16, num_proc=2).stream(4))
 next(stream)
+while len(workers_of(psutil.Process())) < 2:  # those of the first sample have ended
+    time.sleep(0.02)
 print("started", len(workers_of(psutil.Process())), flush=True)
 time.sleep(float(sys.argv[1]))
 """

@@ -111,7 +111,7 @@ WITH_WORKERS = {"kind": "masked", "max_tokens": None, "dataloader_num_workers": 
 def test_losses_and_weights_equal_a_plain_loop(ranks, runs):
     for run, found in zip(runs, on(ranks, *runs), strict=True):
         assert_same_run(found, plain_loop(run["kind"]))
-        assert found["located"][0] == json.loads(json.dumps(trainer_for(run["kind"], 30).locate_step(1)))
+        assert found["located"][0] == json.loads(json.dumps(trainer_for(run["kind"], 30, "untrained").locate_step(1)))
         assert len({tuple(step for step, _, _ in rank) for rank in found["batches"]}) == 1
         sizes = [(len(ids), len(ids[0])) for rank in found["batches"] for _, *columns in rank for ids in columns]
         assert all(n * width <= run["max_tokens"] if run["max_tokens"] else n <= 3 for n, width in sizes)

@@ -140,11 +140,8 @@ def test_the_history_is_written_once_and_holds_no_text_and_no_credential():
     shared = {path.name: path.stat().st_ino for path in Path("out/_hf_multifile").glob("*.parquet")}
     for folder in Path("out").glob("checkpoint-*/hf_multifile"):
         assert {path.name: path.stat().st_ino for path in folder.glob("*.parquet")} == shared
-    (described,) = Path("out/_hf_multifile").glob("text-*")
-    for content in (
-        pq.read_table(described)["value"].to_numpy().tobytes(),
-        Path("out/_hf_multifile/history.json").read_bytes(),
-    ):
+    texts = [pq.read_table(path)["value"].to_numpy().tobytes() for path in Path("out/_hf_multifile").glob("text-*")]
+    for content in b"".join(texts), Path("out/_hf_multifile/history.json").read_bytes():
         assert b"a.jsonl" in content and b"needle" not in content
 
 

@@ -126,7 +126,8 @@ def test_the_model_card_survives_a_resume_that_adds_a_source(tok):
     trainer("ac", 1).train()
     (second := trainer("ab", 2)).train(True)
     second.create_model_card()
-    table = [line.split("|")[1:-1] for line in Path("out/README.md").read_text().splitlines() if line.startswith("|")]
+    results = Path("out/README.md").read_text().partition("Training results")[2]
+    table = [line.split("|")[1:-1] for line in results.splitlines() if line.startswith("|")]
     first, last = (
         {name.strip(): cell.strip() for name, cell in zip(table[0], table[at], strict=True)} for at in (2, -1)
     )
