@@ -60,18 +60,18 @@ def overlaps(flags: Any) -> Results:
             write_copies(flags.text, folder, copies)
         items, benchmark = _write_benchmark(small, other / "one.txt"), f"{small}/benchmark.jsonl"
         runs, traced = (
-            [measure(_ours, GPT2, f"{folder}/many/*.txt", benchmark, traces).value for folder in (small, large)]
+            [
+                measure(_ours, GPT2, f"{folder}/many/*.txt", benchmark, traces, repeats=1 if traces else 3).value
+                for folder in (small, large)
+            ]
             for traces in (False, True)
         )
-        peer = measure(_python, GPT2, small, items).seconds
+        peers = [measure(_python, GPT2, folder, items).seconds for folder in (small, large)]
     figures = {
         "million tokens": [run["tokens"] / 1e6 for run in runs],
         "million tokens a second": [run["tokens"] / run["seconds"] / 1e6 for run in runs],
+        "x Python": [peer / run["seconds"] for peer, run in zip(peers, runs, strict=True)],
         "peak MB": [run["peak MB"] for run in traced],
     }
     single = {"tokens of the benchmark": runs[0]["against"], "items found": runs[0]["found"]}
-    single |= {
-        "Python's million tokens a second": runs[0]["tokens"] / peer / 1e6,
-        "x Python": peer / runs[0]["seconds"],
-    }
     return {"overlaps": {key: [*pair, pair[1] / pair[0]] for key, pair in figures.items()} | single}

@@ -53,7 +53,7 @@ class _LineFinder:
         self._has_warned = False
         self._letter = self._tokenizer.encode("a", add_special_tokens=False)
         self._line_ends_of_id = cache(self._decode_line_ends)
-        self._line_ends_before = lru_cache(4096)(self._count_line_ends)
+        self._counted = lru_cache(4096)(lambda entry: {0: 0})  # the line ends before some of an entry's tokens
         self._first_entries: dict[tuple[int, str], int | None] = {}  # of JSON files, by file and member
 
     def locate(self, entry: int, offset: int) -> Location:
@@ -62,14 +62,21 @@ class _LineFinder:
         # `take_tokens` may name a part of a file as if it were a member of an archive.
         kind = self._has_formats and self._reader.format_of(name.partition("::lines from byte")[0])
         if kind == "text" and offset:
-            known = offset - offset % _STRIDE
-            line += self._line_ends_before(entry, 0, known) + self._count_line_ends(entry, known, offset)
+            line += self._line_ends_before(entry, offset)
         elif kind == "json":
             if (file := origin[:2]) not in self._first_entries:
                 self._first_entries[file] = self._first_entry_if_numbered(entry)
             if (first := self._first_entries[file]) is not None:
                 line = (entry - first) // self._entries_per_record + 1
         return Location(name, line)
+
+    def _line_ends_before(self, entry: int, offset: int) -> int:
+        """Count on from the nearest place that is remembered, so that many places of an entry take one pass."""
+        counted, near = self._counted(entry), offset - offset % _STRIDE
+        if near not in counted:
+            known = max(place for place in counted if place < near)
+            counted[near] = counted[known] + self._count_line_ends(entry, known, near)
+        return counted[near] + self._count_line_ends(entry, near, offset)
 
     def _count_line_ends(self, entry: int, start: int, stop: int) -> int:
         """Count the line ends in an entry's tokens from `start` to `stop`."""
