@@ -1,4 +1,4 @@
-"""Asking a finished run for a phrase, its files and its steps, and searching its corpus for a benchmark."""
+"""Asking a finished run for a phrase, its files and its steps."""
 
 import json
 import subprocess
@@ -20,9 +20,10 @@ os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 start = time.perf_counter()
 from hf_multifile import RunHistory
 
+imports = time.perf_counter() - start
 history = RunHistory(sys.argv[1] + "/run", token_cache_dir=sys.argv[1] + "/cache")
 entries, peak = len(eval("history." + sys.argv[2])), open("/proc/self/status").read().split("VmHWM:")[1].split()[0]
-print([time.perf_counter() - start, int(peak) / 1e3, entries])
+print([time.perf_counter() - start, imports, int(peak) / 1e3, entries])
 """
 
 
@@ -50,8 +51,10 @@ def asking(flags: Any) -> Results:
             found = results[f"asking a run of {name}"] = {}
             for label, question in questions.items():
                 command = [sys.executable, "-c", ASK, temporary, question]
-                seconds, peak, entries = sorted(json.loads(subprocess.check_output(command)) for _ in range(3))[1]
+                runs = sorted(json.loads(subprocess.check_output(command)) for _ in range(3))
+                seconds, imports, peak, entries = runs[1]
                 assert entries
                 found |= {f"{label}, seconds": seconds, f"{label}, peak MB": peak}
-            found["million tokens a second"] = tokens / found["a phrase, seconds"] / 1e6
+                if label == "a phrase":
+                    found["million tokens a second, searching"] = tokens / (seconds - imports) / 1e6
     return results

@@ -50,7 +50,7 @@ def _deduplicating(documents: int, tokens: int) -> dict[str, float]:
         assert unique.report.dropped["duplicates"] == documents // 10 * tokens
     return {
         "million tokens a second": documents * tokens / sorted(times)[1] / 1e6,
-        "bytes a document": peak / documents,
+        "peak MB": peak / 1e6,
     }
 
 

@@ -9,6 +9,7 @@ import shlex
 import struct
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -103,7 +104,7 @@ def run_commands(code, monkeypatch):
         elif program == "python":
             monkeypatch.setattr(sys, "argv", words)
             runpy.run_path(str(ROOT / words[0]), run_name="__main__")
-        elif program in ("rm", "sed"):
+        elif program in ("cp", "rm", "sed"):
             subprocess.run([program, *words], check=True)
         else:  # these install, and one of them is running now
             assert program == "make" and f"\n{words[0]}:" in source("Makefile")
@@ -151,41 +152,45 @@ def the_model_is_saved_and_evaluated(**_):
     assert Path("runs/lm/model.safetensors").exists()
 
 
+def tokens_seen(run, by="file", first_step=1):
+    history, found = RunHistory(f"runs/{run}"), Counter()
+    for entry in history.steps(first_step, history.last_step).to_pylist():
+        found[entry[by]] += entry["tokens"]
+    return found
+
+
 @after("repository")
-def only_the_sources_are_taken(code, train, test, **_):
-    assert list(code.report.files_skipped) == ["repo/old.js"]
-    assert train.report.documents + test.report.documents == 13
+def only_the_sources_are_taken(output, **_):
+    files = set(RunHistory("runs/code").files()["file"].to_pylist())
+    assert files == {"repo/README.md", *(f"repo/src/m{n}.py" for n in range(12))} and "repo/old.js" in output
 
 
 @after("hub")
-def little_more_than_the_slice_is_downloaded(hub, train, **_):
-    assert 500 <= train.report.tokens < 510 and len(train.files) == 40
+def little_more_than_the_slice_is_downloaded(hub, **_):
+    assert 500 <= sum(RunHistory("runs/hub").files()["tokens"].to_pylist()) < 510
     assert len({request.path for request in hub.requests if "/resolve/" in request.path}) < 20
 
 
 @after("mixing")
-def the_shares_are_those_of_the_weights(train, **_):
-    assert train.report.sources["web"]["share"] == pytest.approx(0.7, abs=0.05)
+def the_shares_are_those_of_the_weights(**_):
+    seen = tokens_seen("mix", "source")
+    assert seen["web"] / seen.total() == pytest.approx(0.7, abs=0.05)
+    assert {"eval_web_loss", "eval_code_loss"} <= saved("mix/eval_results.json").keys()
 
 
 @after("fix-data")
-def the_new_file_is_trained_on_and_the_old_one_is_not(trainer, **_):
-    steps = range(3, trainer.state.global_step + 1)
-    assert {file for step in steps for file, _ in trainer.locate_step(step)} == {"corpus/b.jsonl", "corpus/new.txt"}
+def the_new_file_is_trained_on_and_the_old_one_is_not(**_):
+    assert set(tokens_seen("fix", first_step=3)) == {"corpus/b.jsonl", "corpus/new.txt"}
 
 
 @after("annealing")
-def only_the_ending_differs(trainer, second, **_):
-    assert trainer.state.global_step == second.state.global_step == 10
-    assert trainer.locate_step(8) == second.locate_step(8)
-    assert "web.parquet" not in {file for step in (9, 10) for file, _ in second.locate_step(step)}
-
-
-@after("config")
-def the_conversations_come_last_and_each_source_has_a_loss(**_):
+def only_the_ending_differs(**_):
+    assert RunHistory("runs/phases").steps(1, 5) == RunHistory("runs/only-talk").steps(1, 5)
+    assert set(tokens_seen("phases", "source", 6)) == {"web", "code", "talk"}
+    assert set(tokens_seen("only-talk", "source", 6)) == {"talk"}
     logs = [log for log in saved("phases/trainer_state.json")["log_history"] if "loss" in log]
     assert min(log["step"] for log in logs if "loss_talk" in log) > 5
-    assert {"eval_web_loss", "eval_code_loss", "eval_talk_loss"} <= saved("phases/eval_results.json").keys()
+    assert logs[4]["learning_rate"] == 5e-5 > logs[-1]["learning_rate"]
 
 
 @after("scratch")
