@@ -1,5 +1,6 @@
 import gc
 import os
+import random
 import signal
 
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
@@ -17,6 +18,18 @@ from hf_multifile.tokens import encoder  # noqa: E402
 def pytest_configure():
     # A shell starts background jobs with Ctrl-C ignored, and the tests that send one would wait for ever.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """Mark three quarters of a mostly slow test's cases as slow. They are drawn, so that every parameter varies."""
+    cases = {}
+    for item in items:
+        if item.get_closest_marker("mostly_slow") and not item.get_closest_marker("slow"):
+            cases.setdefault(item.function, []).append(item)
+    for own in cases.values():
+        for item in random.Random(0).sample(own, len(own) * 3 // 4):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

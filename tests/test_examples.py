@@ -73,6 +73,7 @@ def result(name):
         ("gpt2", "--eval_data_files held.jsonl --streaming --stream_min_pool_size 8 --warmup_steps 2"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_language_modeling_trains_and_resumes(example, kind, flags):
     set_up(kind)
     flags = f"{DATA} {flags} --learning_rate 0.01 --eval_strategy epoch --save_steps 15"
@@ -216,6 +217,7 @@ def save_base_model(special, is_tied=True):
         ([], "--chat --train_data_files chat.jsonl --chat_template own.jinja --lora_r 16"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_base_model_that_is_tuned_by_default_flags_answers_and_stops(example, special, flags):
     save_base_model(special, is_tied="lora" not in flags)
     words = {"dog": "Hund", "house": "Haus", "cat": "Katze"}

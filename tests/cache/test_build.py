@@ -333,6 +333,7 @@ def test_a_pure_python_tokenizer():
         ("chat", 2, 17, 2),
     ],
 )
+@pytest.mark.mostly_slow
 def test_processes_start_only_where_they_repay_it(kind, cores, mebibytes, expected, monkeypatch, cache):
     def noting(worker, cores, size, files):
         chosen.append(executors.choose_executor(worker, cores, mebibytes << 20, 25_001 if kind == "files" else files))

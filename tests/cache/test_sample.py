@@ -37,6 +37,7 @@ def write_corpus(kind):
 
 
 @pytest.mark.parametrize("kind", ["small", "jsonl", "txt", "parquet", "jsonl.gz"])
+@pytest.mark.mostly_slow
 def test_a_part_follows_the_files_and_the_seed_alone(kind, tok, tiny_pieces, cache, caplog):
     files = write_corpus(kind)
     small = rows(dataset := take("c", tok, 500, num_proc=2))

@@ -232,6 +232,7 @@ AWKWARD = (
 
 
 @pytest.mark.parametrize("name", cases(TEMPLATES))
+@pytest.mark.mostly_slow
 def test_each_part_is_printed_or_makes_the_record_bad(name):
     """Each part has a word of its own, so the words that the template's text lacks say which records are bad."""
     tokenizer = byte_tokenizer(control_tokens(TEMPLATES[name]), TEMPLATES[name])

@@ -62,6 +62,7 @@ def model():
 @pytest.mark.parametrize("max_length", [40, 60, 999])
 @pytest.mark.parametrize("too_long", ["drop", "truncate"])
 @pytest.mark.parametrize("chunking", [None, "pack"])
+@pytest.mark.mostly_slow
 def test_rows_equal_a_plain_computation_and_every_token_is_counted(max_length, too_long, chunking, caplog):
     whole = dict(enumerate(map(plain, CONVERSATIONS), 1))
     fitting = {line: pair for line, pair in whole.items() if too_long == "truncate" or len(pair[0]) <= max_length}
@@ -129,6 +130,7 @@ def test_mixes():
 
 @pytest.mark.parametrize("chunking", [None, "pack"])
 @pytest.mark.parametrize("kind", ["stock", "budget"])
+@pytest.mark.mostly_slow
 def test_the_gradient_is_that_of_the_answers(kind, chunking):
     dataset, reference, trained = chat(200, chunking=chunking), model(), model()
     losses = []

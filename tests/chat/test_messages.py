@@ -60,6 +60,7 @@ WRITERS = {
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.mostly_slow
 def test_every_layout_in_every_format(kind, layout):
     record, messages, options = LAYOUTS[layout]
     expected = TOKENIZER.apply_chat_template(messages, tools=TOOLS if "tools" in record else None)["input_ids"]
@@ -101,6 +102,7 @@ def test_positions_bare_lists_nested_columns_and_a_reader():
         ({"prompt": "a", "completion": QA[1:]}, '"prompt" is text, but not JSON'),
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_bad_record_is_named_by_file_and_line(record, cause, tiny_pieces):
     save([*[QA] * 20, record, QA])
     strict = "{{ raise_exception('one rule only') if messages[-1].role == 'system' }}" + CHATML

@@ -254,6 +254,7 @@ RUNS = {
 
 
 @pytest.mark.parametrize("case", RUNS)
+@pytest.mark.mostly_slow
 def test_the_steps_and_the_padding_are_the_trainers(case, inspect, tok):
     data, batching, flags, settings = RUNS[case]
     files = ["a.jsonl", write("b.jsonl", jsonl(documents(60, seed=1)))]

@@ -78,6 +78,7 @@ def test_names_are_shown_escaped(trace):
 
 
 @pytest.mark.parametrize("kind", ["causal", "lora", "masked", "pairs", "chat"])
+@pytest.mark.mostly_slow
 def test_the_losses_are_those_of_the_checkpoint_before_without_the_files(trace, kind):
     model, tokenizer, flags = tiny_model(), number_tokenizer(), "--chunking split"
     texts = documents(24, 12, shortest=6)

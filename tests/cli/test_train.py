@@ -151,6 +151,7 @@ def test_a_folder_without_checkpoints_trains_anew(command):
         ("--block_size 8", "block_size"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_any_other_difference_from_a_finished_run_is_named(command, flags, name):
     command(RUN + FILES)
     shutil.copytree("model", "other")

@@ -37,6 +37,7 @@ def at_each_block_size(monkeypatch, compute):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.mostly_slow
 def test_rows_and_reports_do_not_depend_on_the_block_size(options, monkeypatch):
     def views():
         first, second = (MultiFileDataset(f"{n}.txt", tokenizer, 7, sample_by="line", **options) for n in (0, 1))

@@ -128,6 +128,7 @@ def test_the_default_split_shares_nothing_and_loses_nothing(dataset, request):
         assert not check(inner["train"]) & check(inner["test"]) and not check(inner["test"]) & check(test)
 
 
+@pytest.mark.mostly_slow
 def test_a_split_by_document_shares_nothing_and_loses_nothing(dataset, request):
     train, test = dataset.train_test_split(0.4, seed=1, by="document").values()
     assert not {LINE_OF[id_] for id_ in check(train)} & {LINE_OF[id_] for id_ in check(test)}
@@ -161,6 +162,7 @@ def test_it_pickles(dataset):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.mostly_slow
 def test_a_pickle_holds_no_tokens_rows_or_tokenizer(kind, monkeypatch):
     # Otherwise a hash of the temporary path now and then parts the two larger files, which then take a run each.
     monkeypatch.setattr("hf_multifile.cache.tasks._MIN_WEIGHT", -(1 << 30))
@@ -229,6 +231,7 @@ def test_it_converts_to_datasets(dataset):
     [kind if "," not in kind else pytest.param(kind, marks=pytest.mark.slow) for kind in KINDS],
     indirect=True,
 )
+@pytest.mark.mostly_slow
 def test_a_resume_is_exact(dataset):
     def train(resume):
         model = tiny_model("t5" if is_pairs(dataset) else "gpt2" if "labels" in dataset[0] else "bert", dropout=0.1)

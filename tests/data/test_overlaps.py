@@ -84,6 +84,7 @@ def decoded(dataset, tokenizer):
 
 @pytest.mark.parametrize("name", [GPT2, MISTRAL, T5, BERT])
 @pytest.mark.parametrize("inside", ["documents", "conversations", "one long file"])
+@pytest.mark.mostly_slow
 def test_disguised_copies_are_all_found(name, inside):
     tokenizer, (questions, others) = real_tokenizer(name), items(50)
     copies = [disguise(each) for each, disguise in zip(questions[:40], itertools.cycle(DISGUISES.values()))]
@@ -119,6 +120,7 @@ def test_at_most_one_in_a_hundred_honest_entries_is_flagged():
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.mostly_slow
 def test_the_pairs_are_those_of_a_plain_search(seed, monkeypatch, tiny_pieces):
     monkeypatch.setattr(overlaps, "_AT_ONCE", 700)
     rng, tokenizer = random.Random(seed), real_tokenizer([GPT2, MISTRAL][seed % 2]) if seed < 4 else byte_tokenizer()

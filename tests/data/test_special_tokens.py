@@ -42,6 +42,7 @@ def test_the_stock_trainer_gets_no_nan(options, tok):
 
 
 @pytest.mark.parametrize("seed", range(60))
+@pytest.mark.mostly_slow
 def test_every_row_scores_a_token_in_both_splits(seed):
     rng = random.Random(seed)
     size, options, ids = rng.randint(3, 6), rng.choice(WHOLE), iter(range(5, 1000))
@@ -88,6 +89,7 @@ def test_documents_that_nothing_would_separate_are_refused(wrap):
 @pytest.mark.parametrize("chunking", ["concat", "split", "truncate"])
 @pytest.mark.parametrize("longest, sample_by", [(3, "line"), (30, "line"), (300, "document")])
 @pytest.mark.parametrize("names", [{}, {"eos_token": None, "sep_token": "</s>"}])
+@pytest.mark.mostly_slow
 def test_masked_text_that_is_wrapped_already_gives_the_rows_of_clean_text(
     chunking, longest, sample_by, names, tiny_pieces
 ):

@@ -43,6 +43,7 @@ def test_new_files_move_only_a_few_documents(tok):
 @pytest.mark.parametrize("options", [{}, {"chunking": "pack"}, {"overlap": 9}, {"mlm": True}], ids=str)
 @pytest.mark.parametrize("sizes", [[60_000], [150, 170, 160], [700]], ids=str)
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.mostly_slow
 def test_one_plain_file_and_a_few_short_ones_are_divided(sizes, options, seed):
     for at, size in enumerate(sizes):
         write(f"c/{at}.txt", text(range(5 + 200 * at, 5 + 200 * at + size)))
@@ -101,6 +102,7 @@ def test_pairs_go_by_their_input(tok):
 
 @pytest.mark.parametrize("by", [None, "document"])
 @pytest.mark.parametrize("name", ["google-t5/t5-small", "openai-community/gpt2"])
+@pytest.mark.mostly_slow
 def test_no_source_trains_on_a_test_pair_in_reverse(name, by):
     """Behind a prefix, GPT-2 cuts the first word into other tokens."""
     rng, words = random.Random(0), ["house", "tree", "unbelievable", "river", "green", "walks", "the", "quickly"]

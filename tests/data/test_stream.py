@@ -50,6 +50,7 @@ def first_pass(stream, tokens):
 
 
 @pytest.mark.parametrize("options", [{"chunking": "split"}, {"chunking": "pack"}, {"mlm": True, "chunking": "split"}])
+@pytest.mark.mostly_slow
 def test_each_pass_serves_every_token_once_in_an_order_that_ignores_timing(options, cache):
     def stream(seed=0):
         return MultiFileDataset("d", number_tokenizer("<s> $A </s>", 4000), 16, **options).stream(4, seed=seed)

@@ -36,6 +36,7 @@ def test_eos_is_a_label_whatever_the_pad_token(three_files, pad):
 
 
 @pytest.mark.parametrize("seed", [*range(16), *(pytest.param(n, marks=pytest.mark.slow) for n in range(16, 40))])
+@pytest.mark.mostly_slow
 def test_causal_rows_equal_a_plain_computation(seed, tiny_pieces):
     rng = random.Random(seed)
     wrap, add_eos, least = rng.choice([None, "<s> $A", "<s> $A </s>"]), rng.random() < 0.7, rng.choice([1, 1, 4, 200])

@@ -177,6 +177,7 @@ def check_a_run(seed, kind):
 
 
 @pytest.mark.parametrize("seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 96))])
+@pytest.mark.mostly_slow
 def test_every_answer_is_what_the_model_received(seed):
     check_a_run(seed, ROW_KINDS[seed % len(ROW_KINDS)])
 
@@ -187,6 +188,7 @@ def test_every_answer_is_what_two_ranks_received():
 
 
 @pytest.mark.parametrize("name", [GPT2, MISTRAL, T5, BERT])
+@pytest.mark.mostly_slow
 def test_a_phrase_is_found_however_the_tokenizer_cut_it_and_across_rows(name, tiny_pieces):
     tokenizer, rng = real_tokenizer(name), random.Random(0)
     words = re.findall("[A-Za-z]+", (ROOT / "LICENSE").read_text()) + ["na\u00efvet\u00e9", "\u4e2d\u6587"] * 40

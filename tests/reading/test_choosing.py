@@ -101,6 +101,7 @@ FILTERS = [
 
 
 @pytest.mark.parametrize("kind", SOURCES)
+@pytest.mark.mostly_slow
 def test_filters_and_a_template(kind, tok, tiny_pieces):
     source = SOURCES[kind]()
     for filters, rule in FILTERS:

@@ -18,6 +18,7 @@ SPELLINGS = ("lines.json", "strings.json", "semicolon.csv", "tab.CSV", "titled.c
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow) if n in SPELLINGS else n for n in FORMATS])
+@pytest.mark.mostly_slow
 def test_every_format_and_codec_gives_the_same_ids(name, tok, several_parts):
     fingerprint = read(write("plain.txt", FORMATS["a.txt"]), tok).fingerprint
     for suffix, compress in CODECS.items():

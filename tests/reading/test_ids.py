@@ -42,6 +42,7 @@ def stored(records, kind):
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "arrow", as_lists, as_arrays])
 @pytest.mark.parametrize("name, options", [(GPT2, {}), (MISTRAL, {"chunking": "pack"}), (BERT, {"mlm": True})])
 @pytest.mark.parametrize("has_specials", [False, True])
+@pytest.mark.mostly_slow
 def test_ids_give_the_rows_of_their_text(kind, name, options, has_specials):
     tokenizer = real_tokenizer(name)
     end = [tokenizer.eos_token_id] * (has_specials and name != BERT)

@@ -48,6 +48,7 @@ def restricted(found, expected):
 
 
 @pytest.mark.parametrize("release, name", [(release, name) for release in DATASETS for name in DATASETS[release]])
+@pytest.mark.mostly_slow
 def test_the_cache_gives_right_rows(release, name, answers, cache, monkeypatch):
     before = {path: path.stat().st_ino for path in pieces(cache)}
     dataset = DATASETS[release][name]()

@@ -29,6 +29,7 @@ def resume(name, dataset, settings):
 
 
 @pytest.mark.parametrize("release, name", EVERY_RUN)
+@pytest.mark.mostly_slow
 def test_a_checkpoint_resumes_with_every_token_once(release, name):
     before, (make, files, settings) = unpack(release)[name], RELEASES[release][name]
     dataset = make()
@@ -55,6 +56,7 @@ FIXES = {
 
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.parametrize("name", runs.CORRECTED)
+@pytest.mark.mostly_slow
 def test_the_error_names_the_fix_that_changed_the_rows_and_the_run_can_go_on(release, name):
     before, (make, files, settings) = unpack(release)[name], runs.CORRECTED[name]
     with pytest.raises(ValueError, match=f"other rows.*{FIXES[name]}.*ignore_data_skip"):

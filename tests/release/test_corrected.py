@@ -20,6 +20,7 @@ FIXES = {"lone": "last token is not left alone", "two": "BOS is not doubled", "p
 
 
 @pytest.mark.parametrize("run", corrected.RUNS)
+@pytest.mark.mostly_slow
 def test_it_resumes_or_names_the_fix_and_its_later_checkpoints_resume(run):
     folder, settings = f"runs/{run}/checkpoint-2", {"save_strategy": "steps", "save_steps": 3}
     cases.add_optimizer_state(corrected.trainer_for(run, SEED), folder)

@@ -77,6 +77,7 @@ def own_ids(files, tokenizer, **options):
 
 
 @pytest.mark.parametrize("name", cases(ENGINES, quick=[GPT2, BERT, T5, MISTRAL]))
+@pytest.mark.mostly_slow
 def test_ids_equal_the_tokenizers_however_documents_are_cut(name, tiny_pieces):
     rng, tokenizer = random.Random(name), real_tokenizer(name)
     shapes = itertools.product([1, 30, 300], [0, 0, 4, 4])  # the number of words, and of special tokens among them

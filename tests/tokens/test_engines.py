@@ -102,6 +102,7 @@ def test_the_vocabulary_as_text(name):
 
 @pytest.mark.parametrize("split_special_tokens", [False, True])
 @pytest.mark.parametrize("style", STYLES)
+@pytest.mark.mostly_slow
 def test_sentencepiece_bpe_in_every_style(style, split_special_tokens):
     added = [
         AddedToken("<tool>", normalized=False),

@@ -24,6 +24,7 @@ def sizes_seen(trainer):
 
 @pytest.mark.parametrize("tokens_per_step", [None, 400])
 @pytest.mark.parametrize("kind", ["multiple", "full", "stock multiple", "stock full"])
+@pytest.mark.mostly_slow
 def test_the_collators_padding_counts(kind, tokens_per_step, tok):
     dataset = corpus(40, block_size=30, chunking="split")
     collator = {

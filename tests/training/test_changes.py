@@ -53,6 +53,7 @@ def cases():
 
 
 @pytest.mark.parametrize("seed, kind, batching", list(cases()))
+@pytest.mark.mostly_slow
 def test_rounds_of_edits_miss_and_repeat_no_token(seed, kind, batching):
     edits.check_rounds_of_edits(seed, kind, batching)
 
@@ -129,6 +130,7 @@ def test_copies_count_separately(copies, left):
 
 @pytest.mark.parametrize("batching", BATCHINGS)
 @pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.mostly_slow
 def test_a_plain_resume_after_an_edit_is_bit_for_bit(batching, workers):
     settings = BATCHINGS[batching](3) | {"epochs": 2, "warmup_ratio" if OLD else "warmup_steps": 0.3}
     settings |= {"dataloader_num_workers": workers, "dataloader_persistent_workers": bool(workers)}
@@ -180,6 +182,7 @@ def test_the_default_names_the_files():
 
 
 @pytest.mark.parametrize("name", ["history.json", "picks-*", "sections-*", "spans-*"])
+@pytest.mark.mostly_slow
 def test_a_history_that_is_not_whole_is_an_error(name):
     train(source("a", 100, 10), stop=1)
     shutil.rmtree("out/_hf_multifile")
@@ -226,6 +229,7 @@ def test_shuffled_records_fill_rows_as_before():
 
 
 @pytest.mark.parametrize("edit", ["deduplicate", "move", "rename"])
+@pytest.mark.mostly_slow
 def test_text_that_goes_to_another_source_stays_seen(edit):
     sources = {"a": source("a", 100, 12), "b": source("b", 100, 24)}
     first = served(train(mix(sources), stop=4))
@@ -296,6 +300,7 @@ def two(**options):
         (None, lambda: Doubled("a.jsonl", tokenizer_of(4000), 8), {}, "overrides __getitem__"),
     ],
 )
+@pytest.mark.mostly_slow
 def test_what_may_not_change(before, after, settings, reason):
     plain = source("a", 100, 20)
     train(before() if before else plain, stop=1)
@@ -324,6 +329,7 @@ def sampled():
         (two, lambda: mix([two(seed=1), dataset_of("a.jsonl")]), {}),
     ],
 )
+@pytest.mark.mostly_slow
 def test_what_may_change(before, after, settings):
     plain = source("a", 100, 20)
     first = served(train(before() if before else plain, stop=1))
@@ -368,6 +374,7 @@ def test_without_total_tokens_the_rest_of_a_mix_repeats_nothing():
 
 
 @pytest.mark.parametrize("kind", ["mix", "masked", "pairs", "chat packed"])
+@pytest.mark.mostly_slow
 def test_the_rest_of_an_epoch_reaches_spawned_workers(kind):
     folder = edits.Folder(0, kind)
     train(folder.dataset(16), stop=1)
@@ -387,6 +394,7 @@ def phased(*later):
 
 
 @pytest.mark.parametrize("batching", BATCHINGS)
+@pytest.mark.mostly_slow
 def test_phases_are_trained_in_turn_and_resume_bit_for_bit(batching):
     settings = BATCHINGS[batching](2) | {"warmup_steps": 2}
     alone = ids_by_step(train(phased(), output_dir="alone", **settings))

@@ -67,6 +67,7 @@ def steps():
 
 
 @pytest.mark.parametrize("start, last, resumed", [("out/checkpoint-2", 3, 2), ("out/checkpoint-2", 5, 4), (None, 5, 4)])
+@pytest.mark.mostly_slow
 def test_true_means_the_run_that_was_last_trained(start, last, resumed):
     run(learning_rate=0.5 if start is None else 0.01)
     run(start, last=last, learning_rate=0.002)
@@ -142,6 +143,7 @@ def test_a_half_overwritten_checkpoint_is_not_whole(monkeypatch):
 
 
 @pytest.mark.parametrize("given, first", [("out/checkpoint-4", 4), ("True", 6), ("no", 0)])
+@pytest.mark.mostly_slow
 def test_resume_from_checkpoint_in_the_arguments_is_a_resume(given, first):
     run(last=7)
     if first:
@@ -174,6 +176,7 @@ def forget(name, folder):
         ({"rates": (0.01, 0.02)}, {"rates": (0.003, 0.02)}),
     ],
 )
+@pytest.mark.mostly_slow
 def test_a_resume_takes_the_new_rate(before, after, is_stock, is_old, caplog):
     run(is_stock=is_stock, warmup_steps=3, **before)
     if is_old:
@@ -192,6 +195,7 @@ def test_a_plateau_schedule_takes_the_new_rate():
 
 @pytest.mark.parametrize("kind", ["ours", "old checkpoint", "datasets"])
 @pytest.mark.parametrize("is_other", [False, True])
+@pytest.mark.mostly_slow
 def test_the_best_metric_starts_afresh_with_other_evaluation_data(kind, is_other):
     def evaluation(file):
         items = [{key: value.tolist() for key, value in item.items()} for item in rows(file)]

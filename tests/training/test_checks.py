@@ -122,6 +122,7 @@ MISFITS = {
 
 
 @pytest.mark.parametrize("name", MISFITS)
+@pytest.mark.mostly_slow
 def test_a_model_that_does_not_fit_is_refused_before_the_first_step(name):
     make, kind, message = MISFITS[name]
     data, trace = dataset_for(kind) if kind else corpus().stream(), Trace()

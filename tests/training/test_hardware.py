@@ -108,6 +108,7 @@ WITH_WORKERS = {"kind": "masked", "max_tokens": None, "dataloader_num_workers": 
         ),
     ],
 )
+@pytest.mark.mostly_slow
 def test_losses_and_weights_equal_a_plain_loop(ranks, runs):
     for run, found in zip(runs, on(ranks, *runs), strict=True):
         assert_same_run(found, plain_loop(run["kind"]))

@@ -54,6 +54,7 @@ def test_a_source_that_is_mixed_for_two_passes_comes_twice_through_an_edit_of_an
 
 
 @pytest.mark.parametrize("batching", [None, Batching(max_tokens=12), Batching(tokens_per_step=12)])
+@pytest.mark.mostly_slow
 def test_each_epoch_of_a_weighted_mix_draws_on(batching):
     small = source("b", 1000, 8)
     counts = served(train(mix([source("a", 100, 200), small], [1, 1]), epochs=3, batching=batching))

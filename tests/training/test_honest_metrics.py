@@ -132,6 +132,7 @@ def test_no_wrapper_lets_the_true_answer_into_a_prediction(wrap):
 
 @pytest.mark.parametrize("way", ["text", "stream", "targets", "evaluation"])
 @pytest.mark.parametrize("unknown", [0, 5, 60])
+@pytest.mark.mostly_slow
 def test_text_that_is_mostly_the_unknown_token_is_refused(way, unknown, tok, caplog):
     lines = ["5 " * 10] * 4 + [" ".join(["한국어"] * unknown + ["5"] * (60 - unknown))]
     clean = MultiFileDataset(write("clean.txt", "6 " * 50), tok, 8)

@@ -174,6 +174,7 @@ def go_on(sides, stop=None):
 
 
 @pytest.mark.parametrize("by", [None, "document", "row"])
+@pytest.mark.mostly_slow
 def test_after_an_edit_only_what_was_always_held_out_is_evaluated(by, caplog):
     def sides(texts):
         return dataset_of("a.jsonl", texts).train_test_split(0.3, by=by)

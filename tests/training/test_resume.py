@@ -67,6 +67,7 @@ CHANGES = [
 
 
 @pytest.mark.parametrize("run, change, name", CHANGES)
+@pytest.mark.mostly_slow
 def test_another_order_is_refused_by_name(run, change, name):
     trainer_for(**run, **SAVE).train()
     with pytest.raises(ValueError, match=f"{name}.*ignore_data_skip=True"):
@@ -83,6 +84,7 @@ def test_another_order_is_refused_by_name(run, change, name):
         ({"stream": {}}, {"seed": 1}),
     ],
 )
+@pytest.mark.mostly_slow
 def test_what_decides_no_order_may_change(run, change):
     (first := trainer_for(**run, **SAVE, optim="sgd")).train()
     (second := trainer_for(**run | change, optim="sgd")).train("out/checkpoint-2")
@@ -92,6 +94,7 @@ def test_what_decides_no_order_may_change(run, change):
 @pytest.mark.parametrize(
     "stock, length, is_early", [(True, {"max_steps": 3}, False), (False, {"warmup_steps": 4}, True), (False, {}, False)]
 )
+@pytest.mark.mostly_slow
 def test_a_stream_on_other_files_is_refused(stock, length, is_early, tiny_pieces):
     texts = documents(300, 9)
 

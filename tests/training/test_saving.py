@@ -44,6 +44,7 @@ def train(dataset, model, **options):
 
 
 @pytest.mark.parametrize("wrap", [lambda rows: rows, lambda rows: rows.stream(1), lambda rows: mix([rows])])
+@pytest.mark.mostly_slow
 def test_the_datasets_tokenizer_is_saved(wrap):
     tokenizer = real_tokenizer(GPT2)
     train(wrap(MultiFileDataset(write("a.txt", "Hello world. " * 4), tokenizer, 4)), model_for(tokenizer, "gpt2"))

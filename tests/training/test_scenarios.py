@@ -43,6 +43,7 @@ def on_one_process():
 
 
 @pytest.mark.parametrize("name", on_one_process())
+@pytest.mark.mostly_slow
 def test_on_one_process(name, tiny_pieces):
     scenarios.CASES[name]()
 

@@ -152,6 +152,7 @@ def ids_in(dataset):
 
 
 @pytest.mark.parametrize("seed", [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 180))])
+@pytest.mark.mostly_slow
 def test_no_token_is_missed_repeated_or_leaked_and_every_step_is_traced(seed):
     world, step = World(seed), 0
     for _ in range(world.rng.randint(1, 3)):
