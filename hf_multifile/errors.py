@@ -68,3 +68,8 @@ def _replaced_by(error: BaseException) -> BaseException | None:
 def printable(text: str) -> str:
     """Escape control characters, so that a file's name or content cannot steer a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def encodable(text: str) -> str:
+    """Escape the bytes of a file's name that are no UTF-8, which Arrow and strict JSON parsers refuse."""
+    return text.encode(errors="backslashreplace").decode()

@@ -23,7 +23,7 @@ from hf_multifile.cache.folder import GROUP, Cache
 from hf_multifile.cache.format import BadRecords, Memo, Origin, Piece, Run, StoredPart
 from hf_multifile.cache.tasks import Task
 from hf_multifile.cache.tokenize import PieceBuilder
-from hf_multifile.errors import printable
+from hf_multifile.errors import encodable, printable
 from hf_multifile.reading import slices
 from hf_multifile.reading.parts import Part, with_key
 from hf_multifile.reading.reader import PartReader
@@ -174,10 +174,10 @@ class Worker:
             if stored.filtered:
                 memo.notes.append(Note("filtered", part.member, amount=stored.filtered, file=file))
             memo.notes += [Note("filter column", part.member, name, file=file) for name in stored.filter_columns]
-            memo.origins.append(Origin(file, part.member and _escaped(part.member), part.line, stored.entries))
+            memo.origins.append(Origin(file, part.member and encodable(part.member), part.line, stored.entries))
             memo.blank += stored.blank
         memo.notes = [
-            note._replace(member=_escaped(note.member), cause=_escaped(note.cause), remedy=_escaped(note.remedy))
+            note._replace(member=encodable(note.member), cause=encodable(note.cause), remedy=encodable(note.remedy))
             for note in memo.notes
         ]
         return memo
@@ -198,11 +198,6 @@ def _runs(parts: list[Part], pieces: list[Piece], places: list[StoredPart]) -> l
 @lru_cache(1)
 def _load_once(data: bytes) -> Worker:
     return Worker.loads(data)
-
-
-def _escaped(text: str) -> str:
-    """Escape the undecodable bytes of a name or a message, which JSON cannot hold."""
-    return text.encode(errors="backslashreplace").decode()
 
 
 def _let_stamps_settle(task: Task) -> None:

@@ -21,7 +21,7 @@ from hf_multifile.cache.arrays import verify_arrays
 from hf_multifile.cache.folder import cache_root, describe, folders, prune, verify
 from hf_multifile.checks import require
 from hf_multifile.cli.launch import end_with_the_command
-from hf_multifile.errors import printable
+from hf_multifile.errors import encodable, printable
 
 COMMANDS = {
     "inspect": "Show what the model will see, what is lost on the way, and the exact step count.",
@@ -66,14 +66,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def as_json(value: Any) -> str:
     """Return JSON in ASCII, without the lone surrogates of undecodable file names, which strict parsers refuse."""
 
-    def encodable(value: Any) -> Any:
+    def escaped(value: Any) -> Any:
         if isinstance(value, dict):
-            return {encodable(key): encodable(item) for key, item in value.items()}
+            return {escaped(key): escaped(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return list(map(encodable, value))
-        return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+            return list(map(escaped, value))
+        return encodable(value) if isinstance(value, str) else value
 
-    return json.dumps(encodable(value), indent=2)
+    return json.dumps(escaped(value), indent=2)
 
 
 def _run_cache(argv: list[str]) -> str:

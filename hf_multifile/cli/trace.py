@@ -14,6 +14,7 @@ from hf_multifile.checks import require
 from hf_multifile.cli import COMMANDS, as_json
 from hf_multifile.errors import printable
 from hf_multifile.history.run_history import RunHistory
+from hf_multifile.training.checkpoints import ABANDONED_FILE, STATE_FILE
 
 _MOST_ENTRIES, _MOST_RISES = 20, 3
 Entries = list[dict[str, Any]]
@@ -58,13 +59,13 @@ def logs_of(history: RunHistory) -> Entries:
     """Return the training logs up to the history's last step. A run that was cut off has them in its checkpoint."""
     for folder in history.folder / f"checkpoint-{history.last_step}", history.folder:
         try:
-            logs = json.loads((folder / "trainer_state.json").read_bytes())["log_history"]
+            logs = json.loads((folder / STATE_FILE).read_bytes())["log_history"]
             numbers = ({key: value for key, value in log.items() if type(value) in (int, float)} for log in logs)
             return [log for log in numbers if 0 < log["step"] <= history.last_step]
         except FileNotFoundError:
             continue
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-            raise ValueError(f"{folder / 'trainer_state.json'} is damaged.") from error
+            raise ValueError(f"{folder / STATE_FILE} is damaged.") from error
     return []
 
 
@@ -148,10 +149,8 @@ def checkpoint_before(history: RunHistory, step: int) -> Path | None:
     """Return the run's last checkpoint that had not been trained on a step."""
     run = history.folder.parent if re.fullmatch(r"checkpoint-\d+", history.folder.name) else history.folder
     found = {int(path.name[11:]): path for path in run.glob("checkpoint-*") if path.name[11:].isdecimal()}
-    whole = (
-        found[at] for at in sorted(found, reverse=True) if at < step and (found[at] / "trainer_state.json").exists()
-    )
-    return next((path for path in whole if not (path / "hf_multifile_abandoned.txt").exists()), None)
+    whole = (found[at] for at in sorted(found, reverse=True) if at < step and (found[at] / STATE_FILE).exists())
+    return next((path for path in whole if not (path / ABANDONED_FILE).exists()), None)
 
 
 def _losses(history: RunHistory, flags: argparse.Namespace) -> list[Answer]:

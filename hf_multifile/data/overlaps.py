@@ -19,6 +19,7 @@ from hf_multifile.data.record_rows import ChatSource
 from hf_multifile.data.selection import unselected
 from hf_multifile.data.source import Source
 from hf_multifile.data.table import Table
+from hf_multifile.errors import encodable
 from hf_multifile.tokens.spelling import Spelling
 from hf_multifile.utils import digest
 
@@ -91,10 +92,7 @@ def overlaps(table: Table, tables: list[Table]) -> pa.Table:
                 entries.append((*place, *Documents.place(*against.places[item]), share, text))
     kinds = {"file": pa.string(), "line": pa.int64(), "against_file": pa.string(), "against_line": pa.int64()}
     schema = pa.schema(kinds | {"share": pa.float64(), "text": pa.string()})
-    escaped = (
-        [each.encode(errors="backslashreplace").decode() if isinstance(each, str) else each for each in entry]
-        for entry in entries
-    )
+    escaped = ([encodable(each) if isinstance(each, str) else each for each in entry] for entry in entries)
     return pa.Table.from_pylist([dict(zip(schema.names, entry, strict=True)) for entry in escaped], schema)
 
 
@@ -121,6 +119,7 @@ def _contaminated(sources: list[Source], origins: np.ndarray, against: Against) 
 
 def _passages(source: Source, against: Against) -> np.ndarray:
     def scan() -> Iterator[dict[str, np.ndarray]]:
+        pending: list[np.ndarray] = []
         for column in range(2 if isinstance(source.documents, Pairs) else 1):
             table = letters.letter_table(_spelling(source, column), source.documents.corpus.specials[column].marks)
             matches = [np.empty((6, 0), np.int64)]
@@ -136,7 +135,6 @@ def _passages(source: Source, against: Against) -> np.ndarray:
             pending.append(np.concatenate(matches, axis=1))
         yield {"passages": _with_half(np.concatenate(pending, axis=1), against)}
 
-    pending: list[np.ndarray] = []
     key = digest("passages", source.key, against.key)
     return source.documents.store.get(key, scan, passages=_PASSAGE).arrays["passages"]
 

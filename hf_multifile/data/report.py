@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from hf_multifile.errors import printable
+from hf_multifile.errors import encodable, printable
 
 FileCounts = dict[str, list[int]]  # documents and tokens, by file
 
@@ -51,7 +51,7 @@ class Report:
     def by_file(self) -> pa.Table:
         """Count the `documents` and `tokens` of each `file`, before they are made into rows. This runs on demand."""
         rows = [
-            {"file": as_utf8(name), "documents": documents, "tokens": tokens}
+            {"file": encodable(name), "documents": documents, "tokens": tokens}
             for corpus in self.count_files()
             for name, (documents, tokens) in corpus.items()
         ]
@@ -91,8 +91,3 @@ class Report:
         rows.append(("engine", self.engine))
         cells = ((label, cell if isinstance(cell, str) else f"{cell:,}") for label, cell in rows if cell is not None)
         return "\n".join(f"{label} {text.rjust(47 - len(label))}".rstrip() for label, text in cells)
-
-
-def as_utf8(name: str) -> str:
-    """Escape the bytes of a file's name that are no UTF-8, which Arrow refuses."""
-    return name.encode(errors="backslashreplace").decode()

@@ -15,7 +15,7 @@ from hf_multifile.cache.folder import cache_root
 from hf_multifile.cache.progress import showing
 from hf_multifile.checks import require, strict
 from hf_multifile.data.arrays import ROW_BITS, ROW_MASK, blocks, count_up, grouped, intersect, narrow_type
-from hf_multifile.errors import printable
+from hf_multifile.errors import encodable, printable
 from hf_multifile.history import format as stored
 from hf_multifile.history.changes import changes_between
 from hf_multifile.history.format import Reference, Stage
@@ -120,11 +120,15 @@ class RunHistory:
             for key in parts:
                 documents, _, _, lines = hits[self._fields["parts"][key]["places"]]
                 every.update(self._entries(key, np.zeros_like(lines), documents, lines))
+            is_whole, seen = text is None and line is None, set[tuple]()
             for key, spans in self._served(1, self._last):
-                served.update(self._held(key, spans, hits, is_whole=text is None and line is None))
-            seen = {entry[1:] for entry in served}
-            if text is None and line is None:  # the rows of a long document start at other lines than it does
-                seen.update(self._starts_of_served(hits))
+                for some, own in self._touching(key, spans, hits):
+                    found = list(self._entries(key, some["step"], own[0], own[3]))
+                    seen.update(entry[1:] for entry in found)
+                    if is_whole:  # each span of a document is a place of its own, which starts at its own line
+                        found = list(self._entries(key, some["step"], own[0], self._lines_of(key, some)))
+                        seen.update(entry[1:] for entry in found)
+                    served.update(found)
             never = {(None, *entry[1:]) for entry in every if entry[1:] not in seen}
             order = sorted(served | never, key=lambda each: (each[0] is None, each[0], each[1] or "", *each[2:]))
             return _table(("step", "source", "file", "line"), order)
@@ -278,15 +282,6 @@ class RunHistory:
             at, nth, _, _ = intersect(start, stop, own[1], own[2])
             yield {name: values[at] for name, values in spans.items()}, own[:, nth]
 
-    def _held(self, key: str, spans: Spans, hits: dict[str, np.ndarray], is_whole: bool) -> Iterator[tuple]:
-        """Yield an entry for each hit in each span. Of a whole document, each span is a place of its own."""
-        for some, own in self._touching(key, spans, hits):
-            yield from self._entries(key, some["step"], own[0], self._lines_of(key, some) if is_whole else own[3])
-
-    def _starts_of_served(self, hits: dict[str, np.ndarray]) -> Iterator[tuple]:
-        for key, spans in self._served(1, self._last):
-            yield from (entry[1:] for entry in self._held(key, spans, hits, is_whole=False))
-
     def _starts(self) -> list[dict[str, Any]]:
         """Return each start's first step, its settings, and a checksum of each file if all were tokenized."""
         log = self._fields["log"]
@@ -318,7 +313,7 @@ def _table(names: tuple[str, ...], entries: Iterable[tuple]) -> pa.Table:
     """Return a table of entries. A name that is no UTF-8 is escaped, since Arrow takes no other."""
     columns: list[Any] = list(zip(*entries, strict=True)) or [()] * len(names)
     for at in (at for at, name in enumerate(names) if name in _TEXTS):
-        escaped = {text: text and text.encode(errors="backslashreplace").decode() for text in set(columns[at])}
+        escaped = {text: text and encodable(text) for text in set(columns[at])}
         columns[at] = list(map(escaped.get, columns[at]))
     kinds = (pa.string() if name in _TEXTS else pa.int64() for name in names)
     return pa.table(list(map(pa.array, columns, kinds)), names=list(names))

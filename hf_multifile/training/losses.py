@@ -14,9 +14,9 @@ from accelerate.utils import gather_object
 from transformers.trainer_pt_utils import LabelSmoother
 
 from hf_multifile.data.arrays import ROW_BITS
-from hf_multifile.data.report import as_utf8
 from hf_multifile.data.rows import Rows, decode, is_customized, table_of
 from hf_multifile.data.table import Table
+from hf_multifile.errors import encodable
 
 # For `loss_by_source`, a training batch holds each row's source, and each label's row. The model gets neither.
 SOURCES, LABEL_ROWS = "sources_of_rows", "rows_of_labels"
@@ -163,7 +163,7 @@ def lines_of_row(dataset: Rows, row: int, scores: Scores) -> Iterator[tuple]:
         text, tokens = decode(tokenizers[0], ids.tolist()), int(np.count_nonzero(targets != -100))
         if table.kind.has_target_text:
             text += f"\t{decode(tokenizers[-1], columns['labels'][0].tolist())}"
-        yield portion.source, as_utf8(file), line, tokens, losses.sum() / tokens if tokens else None, text
+        yield portion.source, encodable(file), line, tokens, losses.sum() / tokens if tokens else None, text
 
 
 def bytes_of_ids(tokenizer: Any) -> np.ndarray | None:
